@@ -1,0 +1,291 @@
+"""Operators made of other operators, and the knowledge that survives each construction."""
+
+from __future__ import annotations
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
+
+
+class Wrapper(AbstractOperator):
+    """An operator with the shape and the pattern of the one that it holds."""
+
+    operator: AbstractOperator
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.operator.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.operator.dtype
+
+    def matmat(self, block: Array) -> Array:
+        return self.operator.matmat(block)
+
+    def rmatmat(self, block: Array) -> Array:
+        return self.operator.rmatmat(block)
+
+    def colors(self, count: int) -> Array | None:
+        return self.operator.colors(count)
+
+    def fitted_colors(self, count: int) -> Array | None:
+        return self.operator.fitted_colors(count)
+
+
+class Shifted(Wrapper):
+    """A + diag(amount), for a scalar or a vector."""
+
+    amount: Array
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jnp.result_type(self.operator.dtype, self.amount)
+
+    def matmat(self, block: Array) -> Array:
+        return self.operator.matmat(block) + self.amount.reshape(-1, 1) * block
+
+    def rmatmat(self, block: Array) -> Array:
+        return self.operator.rmatmat(block) + self.amount.reshape(-1, 1).conj() * block
+
+    def to_dense(self) -> Array:
+        return self.operator.to_dense() + jnp.diag(jnp.broadcast_to(self.amount, self.shape[:1]))
+
+    def diagonal(self) -> Array | None:
+        diagonal = self.operator.diagonal()
+        return None if diagonal is None else diagonal + self.amount
+
+    def radii(self) -> Array | None:
+        return self.operator.radii()
+
+    def squares(self, weights: Array) -> Array | None:
+        return self.operator.squares(weights)
+
+    def bounds(self) -> Interval:
+        weyl = self.operator.bounds().plus(Interval(self.amount.real.min(), self.amount.real.max()))
+        return weyl.intersect(super().bounds()) if self.amount.ndim else weyl
+
+    def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
+        return self.operator.preconditioner(key, self.amount + (0 if shift is None else shift))
+
+    def strong_preconditioner(self, shift: Array | None = None) -> Preconditioner | None:
+        return self.operator.strong_preconditioner(self.amount + (0 if shift is None else shift))
+
+    def symmetrized(self) -> Shifted:
+        return Shifted(self.operator.symmetrized(), self.amount.real)
+
+    def rescaled(self, scaling: Array) -> Shifted:
+        return Shifted(self.operator.rescaled(scaling), self.amount * scaling * scaling)
+
+    def merged(self, other: AbstractOperator) -> AbstractOperator:
+        return (other + self.operator)._shifted(self.amount)
+
+    def scaled(self, factor: Array) -> Shifted:
+        return Shifted(self.operator.scaled(factor), factor * self.amount)
+
+    def _shifted(self, shift: Array) -> Shifted:
+        return Shifted(self.operator, self.amount + shift)
+
+
+class Scaled(Wrapper):
+    """factor · A, for a scalar."""
+
+    factor: Array
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jnp.result_type(self.operator.dtype, self.factor)
+
+    def matmat(self, block: Array) -> Array:
+        return self.factor * self.operator.matmat(block)
+
+    def rmatmat(self, block: Array) -> Array:
+        return self.factor.conj() * self.operator.rmatmat(block)
+
+    def to_dense(self) -> Array:
+        return self.factor * self.operator.to_dense()
+
+    def diagonal(self) -> Array | None:
+        diagonal = self.operator.diagonal()
+        return None if diagonal is None else self.factor * diagonal
+
+    def radii(self) -> Array | None:
+        radii = self.operator.radii()
+        return None if radii is None else abs(self.factor) * radii
+
+    def squares(self, weights: Array) -> Array | None:
+        return self.operator.squares(abs(self.factor) * weights)
+
+    def bounds(self) -> Interval:
+        if jnp.iscomplexobj(self.factor):
+            return super().bounds()
+        return self.operator.bounds().times(Interval(self.factor, self.factor))
+
+    def symmetrized(self) -> AbstractOperator:
+        if jnp.iscomplexobj(self.factor):
+            return super().symmetrized()
+        return Scaled(self.operator.symmetrized(), self.factor)
+
+    def rescaled(self, scaling: Array) -> Scaled:
+        return Scaled(self.operator.rescaled(scaling), self.factor)
+
+    def scaled(self, factor: Array) -> Scaled:
+        return Scaled(self.operator, factor * self.factor)
+
+
+class Bounded(Wrapper):
+    """An operator with a claim about its spectrum."""
+
+    claim: Interval
+
+    @property
+    def proves_bounds(self) -> bool:
+        return False
+
+    def bounds(self) -> Interval:
+        return self.operator.bounds().intersect(self.claim)
+
+    def diagonal(self) -> Array | None:
+        return self.operator.diagonal()
+
+    def radii(self) -> Array | None:
+        return self.operator.radii()
+
+    def squares(self, weights: Array) -> Array | None:
+        return self.operator.squares(weights)
+
+    def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
+        return self.operator.preconditioner(key, shift)
+
+    def strong_preconditioner(self, shift: Array | None = None) -> Preconditioner | None:
+        return self.operator.strong_preconditioner(shift)
+
+    def symmetrized(self) -> AbstractOperator:
+        return self.operator.symmetrized()
+
+    def rescaled(self, scaling: Array) -> AbstractOperator:
+        return self.operator.rescaled(scaling)
+
+
+class Symmetrized(Wrapper):
+    """A Hermitian operator that multiplies as A and differentiates as (A + Aᴴ)/2."""
+
+    def matmat(self, block: Array) -> Array:
+        return _hermitian_product(self.operator, block)
+
+    rmatmat = matmat
+
+
+@eqx.filter_custom_jvp
+def _hermitian_product(operator: AbstractOperator, block: Array) -> Array:
+    return operator.matmat(block)
+
+
+@_hermitian_product.def_jvp
+def _hermitian_product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return eqx.filter_jvp(lambda a, x: (a.matmat(x) + a.rmatmat(x)) / 2, primals, tangents)
+
+
+class Adjoint(Wrapper):
+    """The conjugate transpose."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.operator.shape[::-1]
+
+    @property
+    def H(self) -> AbstractOperator:
+        return self.operator
+
+    def matmat(self, block: Array) -> Array:
+        return self.operator.rmatmat(block)
+
+    def rmatmat(self, block: Array) -> Array:
+        return self.operator.matmat(block)
+
+    def bounds(self) -> Interval:
+        return self.operator.bounds()
+
+
+class Conjugate(Wrapper):
+    """The entrywise complex conjugate."""
+
+    def matmat(self, block: Array) -> Array:
+        return self.operator.matmat(block.conj()).conj()
+
+    def rmatmat(self, block: Array) -> Array:
+        return self.operator.rmatmat(block.conj()).conj()
+
+    def bounds(self) -> Interval:
+        return self.operator.bounds()
+
+
+class _Pair(AbstractOperator):
+    left: AbstractOperator
+    right: AbstractOperator
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.left.shape[0], self.right.shape[1])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jnp.result_type(self.left.dtype, self.right.dtype)
+
+
+class Sum(_Pair):
+    """left + right."""
+
+    def matmat(self, block: Array) -> Array:
+        return self.left.matmat(block) + self.right.matmat(block)
+
+    def rmatmat(self, block: Array) -> Array:
+        return self.left.rmatmat(block) + self.right.rmatmat(block)
+
+    def diagonal(self) -> Array | None:
+        left, right = self.left.diagonal(), self.right.diagonal()
+        return None if left is None or right is None else left + right
+
+    def bounds(self) -> Interval:
+        # A term's own bounds need it to be Hermitian, and L + Lᴴ is a common way to write a sum.
+        return _if_hermitian(self.left, self.left.bounds().plus(self.right.bounds()))
+
+    def scaled(self, factor: Array) -> AbstractOperator:
+        return Sum(self.left.scaled(factor), self.right.scaled(factor))
+
+
+class Product(_Pair):
+    """left @ right."""
+
+    def matmat(self, block: Array) -> Array:
+        return self.left.matmat(self.right.matmat(block))
+
+    def rmatmat(self, block: Array) -> Array:
+        return self.right.rmatmat(self.left.rmatmat(block))
+
+
+def asymmetry(operator: AbstractOperator, pair: Array) -> tuple[Array, Array]:
+    """About ‖A − Aᴴ‖_F / ‖A‖_F, and the root mean square eigenvalue, from two Gaussian columns."""
+    image = operator.matmat(pair)
+    largest = jnp.max(abs(image))
+    image = image / jnp.where(largest > 0, largest, 1)
+    norm = jnp.sqrt(jnp.sum(abs(image) ** 2) / 2)
+    gap = jnp.sum(pair[:, 0].conj() * image[:, 1] - image[:, 0].conj() * pair[:, 1])
+    return abs(gap) / jnp.where(norm > 0, norm, 1), largest * norm / len(pair) ** 0.5
+
+
+def asymmetry_tolerance(dtype: np.dtype) -> float:
+    """The `asymmetry` that rounding explains, in single precision if the data passed through it."""
+    return max(200 * float(jnp.finfo(dtype).eps), 1e-6)
+
+
+def _if_hermitian(operator: AbstractOperator, bounds: Interval) -> Interval:
+    pair = jax.random.normal(jax.random.key(0), (operator.shape[0], 2), operator.dtype)
+    holds = asymmetry(operator, pair)[0] <= asymmetry_tolerance(operator.dtype)
+    return Interval(
+        *(jnp.where(holds, x, y) for x, y in zip(bounds, (-jnp.inf, jnp.inf), strict=True))
+    )

@@ -1,0 +1,274 @@
+"""The operator protocol: one product that is required, and knowledge that is optional."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self, overload
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+# The protocol's defaults are built from its own subclasses, which are looked up at call time.
+from jaxspec import operators
+
+
+class Interval(NamedTuple):
+    """The closed interval [lower, upper]. An end that is not known is infinite."""
+
+    lower: Array
+    upper: Array
+
+    def intersect(self, other: "Interval") -> "Interval":
+        """The tighter of the two at each end. A NaN end counts as unknown."""
+        return Interval(jnp.fmax(self.lower, other.lower), jnp.fmin(self.upper, other.upper))
+
+    def plus(self, other: "Interval") -> "Interval":
+        """Weyl's inequality: holds the spectrum of a sum, given one interval for each term."""
+        return Interval(self.lower + other.lower, self.upper + other.upper)
+
+    def times(self, other: "Interval") -> "Interval":
+        """Every product of a point of each, with 0 · ∞ = 0."""
+        corners = [jnp.where((x == 0) | (y == 0), 0, x * y) for x in self for y in other]
+        return Interval(jnp.min(jnp.stack(corners)), jnp.max(jnp.stack(corners)))
+
+
+class Preconditioner(NamedTuple):
+    """A square `factor` W with W A Wᴴ close to the identity, and `logdet` = −log det WᴴW."""
+
+    factor: "AbstractOperator"
+    logdet: Array
+
+
+class AbstractOperator(eqx.Module):
+    """A matrix that is known by its product with a block of vectors.
+
+    A subclass gives `shape`, `dtype` and `matmat`. The other methods say what else it knows, and
+    each has a default that knows nothing. Arrays in its fields are pytree leaves, so gradients
+    reach them.
+    """
+
+    shape: eqx.AbstractVar[tuple[int, int]]
+    dtype: eqx.AbstractVar[np.dtype]
+
+    # NumPy then leaves `array * operator` and `array @ operator` to the methods below.
+    __array_ufunc__ = None
+
+    @abc.abstractmethod
+    def matmat(self, block: Array) -> Array:
+        """A X, for a block X of shape (columns, m)."""
+
+    def rmatmat(self, block: Array) -> Array:
+        """Aᴴ X, for a block X of shape (rows, m)."""
+        dtype = jnp.result_type(self.dtype, block)
+        _, transpose = jax.vjp(self.matmat, jnp.zeros((self.shape[1], block.shape[1]), dtype))
+        return transpose(block.conj().astype(dtype))[0].conj()
+
+    def to_dense(self) -> Array:
+        """The matrix as an array."""
+        return self.matmat(jnp.eye(self.shape[1], dtype=self.dtype))
+
+    # What the operator knows. These assume a Hermitian matrix, which the verbs check.
+
+    def diagonal(self) -> Array | None:
+        """The exact diagonal, if it costs no more than about one product."""
+        return None
+
+    def radii(self) -> Array | None:
+        """Gershgorin's radii Σ_{j≠i} |a_ij|, or upper bounds on them."""
+        return None
+
+    def squares(self, weights: Array) -> Array | None:
+        """Σ_{i≠j} |a_ij|² w_i w_j for a vector w ≥ 0: with the diagonal, this gives tr A².
+
+        Weigh the entries before squaring them, or a matrix of scale 1e20 overflows float32.
+        """
+        return None
+
+    def column_squares(self, weights: Array) -> Array | None:
+        """Σ_i w_i |a_ij|² for each column j of any matrix: the diagonal of Aᴴ diag(w) A."""
+        return None
+
+    def bounds(self) -> Interval:
+        """An interval that provably holds the spectrum: by default, Gershgorin's."""
+        diagonal, radii = self.diagonal(), self.radii()
+        if diagonal is None or radii is None:
+            infinity = jnp.asarray(jnp.inf, self.real_dtype)
+            return Interval(-infinity, infinity)
+        return Interval(jnp.min(diagonal.real - radii), jnp.max(diagonal.real + radii))
+
+    def colors(self, count: int) -> Array | None:
+        """A color below `count` for each row, such that nearby rows differ, from structure alone."""
+        return None
+
+    def fitted_colors(self, count: int) -> Array | None:
+        """Colors that may also weigh the values of the entries. `prepare` pays for these."""
+        return self.colors(count)
+
+    def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
+        """A preconditioner for the positive definite A + diag(shift), cheap enough for one use.
+
+        `shift` is a scalar or a vector. The default is Nyström's approximation for a shifted
+        operator, and otherwise Jacobi scaling if the diagonal is known.
+        """
+        if shift is None:
+            return operators.jacobi(self)
+        return operators.nystrom(operators.Shifted(self, shift), key)
+
+    def strong_preconditioner(self, shift: Array | None = None) -> Preconditioner | None:
+        """A costlier preconditioner, which `prepare` keeps if it does better in a trial."""
+        return None
+
+    # How the operator wants to be run.
+
+    @property
+    def gradient_columns(self) -> int:
+        """How many columns to collect before differentiating one product in the parameters.
+
+        A dense or kernel matrix pays for a pass over its entries however narrow the block is.
+        """
+        return max((child.gradient_columns for child in self._children()), default=1)
+
+    def staged(self) -> "AbstractOperator":
+        """The same matrix with the work that all products share done now, ahead of a loop.
+
+        The result need only multiply: ask the original what it knows.
+        """
+        return self._map_children(lambda child: child.staged())
+
+    def symmetrized(self) -> "AbstractOperator":
+        """The same Hermitian matrix, with the derivatives of (A + Aᴴ)/2."""
+        return operators.Symmetrized(self)
+
+    def rescaled(self, scaling: Array) -> "AbstractOperator":
+        """D A D for D = diag(scaling), real. Override it if the entries can absorb D."""
+        return operators.Sandwich(operators.Diagonal(scaling), self)
+
+    def sandwich(self, inner: "AbstractOperator") -> "AbstractOperator":
+        """W A Wᴴ, where W is this operator."""
+        return operators.Sandwich(self, inner)
+
+    def merged(self, other: "AbstractOperator") -> "AbstractOperator | None":
+        """The sum with `other` as one operator of this family, if there is one."""
+        return None
+
+    def scaled(self, factor: Array) -> "AbstractOperator":
+        """The product with a scalar array. Override it if the entries can absorb the scalar."""
+        return operators.Scaled(self, factor)
+
+    # Algebra.
+
+    def shift(self, shift: ArrayLike) -> "AbstractOperator":
+        """A + shift · I."""
+        if self.shape[0] != self.shape[1]:
+            raise ValueError(f"Only a square operator can be shifted; this one is {self.shape}.")
+        return self._shifted(self._scalar(shift, "For a vector d, write A + Diagonal(d)."))
+
+    def with_bounds(
+        self, lower: ArrayLike | None = None, upper: ArrayLike | None = None
+    ) -> "AbstractOperator":
+        """The same matrix, with a claim about its spectrum that the verbs check."""
+        lower, upper = -jnp.inf if lower is None else lower, jnp.inf if upper is None else upper
+        ends = (jnp.asarray(end, self.real_dtype) for end in (lower, upper))
+        return operators.Bounded(self, Interval(*ends))
+
+    @property
+    def H(self) -> "AbstractOperator":
+        """The conjugate transpose."""
+        return operators.Adjoint(self)
+
+    @property
+    def T(self) -> "AbstractOperator":
+        """The transpose."""
+        return self.H if self.dtype == self.real_dtype else operators.Conjugate(self.H)
+
+    def __add__(self, other: Any) -> "AbstractOperator":
+        other = operators.as_operator(other)
+        if other.shape != self.shape:
+            raise ValueError(f"Cannot add operators of shapes {self.shape} and {other.shape}.")
+        return self.merged(other) or other.merged(self) or operators.Sum(self, other)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> "AbstractOperator":
+        return self + -operators.as_operator(other)
+
+    def __rsub__(self, other: Any) -> "AbstractOperator":
+        return -self + other
+
+    def __neg__(self) -> "AbstractOperator":
+        return self * -1
+
+    def __mul__(self, factor: ArrayLike) -> "AbstractOperator":
+        return self.scaled(self._scalar(factor, "For a matrix product, write A @ B."))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: ArrayLike) -> "AbstractOperator":
+        return self.scaled(1 / self._scalar(divisor, "For A⁻¹b, call solve(A, b)."))
+
+    @overload
+    def __matmul__(self, other: "AbstractOperator") -> "AbstractOperator": ...
+    @overload
+    def __matmul__(self, other: ArrayLike) -> Array: ...
+    def __matmul__(self, other: Any) -> "AbstractOperator | Array":
+        other = operators.as_operand(other)
+        if len(other.shape) not in (1, 2) or other.shape[0] != self.shape[1]:
+            raise ValueError(f"Cannot multiply shapes {self.shape} and {other.shape}.")
+        if isinstance(other, AbstractOperator):
+            return operators.Product(self, other)
+        block = other.astype(jnp.result_type(self.dtype, other))
+        return self.matmat(block) if block.ndim == 2 else self.matmat(block[:, None])[:, 0]
+
+    def __rmatmul__(self, other: ArrayLike) -> Array:
+        return (self.T @ jnp.asarray(other).T).T
+
+    def __repr__(self) -> str:
+        parts = "".join(f", {child!r}" for child in self._children())
+        return f"{type(self).__name__}({self.shape[0]}×{self.shape[1]} {self.dtype}{parts})"
+
+    @property
+    def real_dtype(self) -> np.dtype:
+        """The dtype of the eigenvalues."""
+        return jnp.finfo(self.dtype).dtype
+
+    @property
+    def proves_bounds(self) -> bool:
+        """False if `bounds` rests on a claim made with `with_bounds`."""
+        return all(child.proves_bounds for child in self._children())
+
+    def _shifted(self, shift: Array) -> "AbstractOperator":
+        return operators.Shifted(self, shift)
+
+    def _scalar(self, value: ArrayLike, remedy: str) -> Array:
+        if np.ndim(value) != 0:
+            raise ValueError(f"Expected a scalar, not shape {np.shape(value)}. {remedy}")
+        # As in NumPy's float32 arithmetic with Python numbers, a scalar keeps the precision.
+        dtype = jnp.result_type(self.dtype, 1j) if jnp.iscomplexobj(value) else self.real_dtype
+        return jnp.asarray(value, dtype)
+
+    def _is_child(self, node: Any) -> bool:
+        return node is not self and isinstance(node, AbstractOperator)
+
+    def _children(self) -> list["AbstractOperator"]:
+        return list(filter(self._is_child, jax.tree.leaves(self, is_leaf=self._is_child)))
+
+    def _map_children(self, fn: Callable[[Any], "AbstractOperator"]) -> Self:
+        return jax.tree.map(
+            lambda node: fn(node) if self._is_child(node) else node, self, is_leaf=self._is_child
+        )
+
+
+def floating(x: ArrayLike) -> Array:
+    """`x` as an array of float32 or wider: integers, booleans and half precision are promoted."""
+    x = jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        return x.astype(jnp.result_type(float))
+    return x.astype(x.dtype if x.dtype.itemsize >= 4 else jnp.float32)
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """A product in full precision: GPUs and TPUs otherwise round its inputs to 8 or 11 bits."""
+    return jnp.matmul(left, right, precision="highest")

@@ -1,0 +1,36 @@
+"""From the ways in which users hold a matrix to an operator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspec.operators.base import AbstractOperator
+from jaxspec.operators.dense import Dense
+from jaxspec.operators.matvec import Matvec
+
+
+def as_operator(x: Any) -> AbstractOperator:
+    """`x` as an operator.
+
+    Accepts operators, JAX and NumPy arrays, SciPy sparse matrices and arrays, BCOO and BCSR, and
+    lineax operators. A SciPy matrix cannot be an argument of `jax.jit`, but its operator can.
+    """
+    operand = as_operand(x)
+    return operand if isinstance(operand, AbstractOperator) else Dense(operand)
+
+
+def as_operand(x: Any) -> AbstractOperator | Array:
+    """`x` as an array if it is dense, and as an operator if not."""
+    if isinstance(x, AbstractOperator):
+        return x
+    if hasattr(x, "mv") and hasattr(x, "in_structure"):  # lineax, which is not a dependency
+        return Matvec(x.mv, x.in_structure())
+    if callable(x):
+        raise TypeError(
+            "A function does not say what size of vector it takes. Wrap it: "
+            "jaxspec.operators.Matvec(fn, like=jnp.zeros(n))."
+        )
+    return jnp.asarray(x)

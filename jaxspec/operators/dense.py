@@ -1,0 +1,79 @@
+"""A matrix stored entry by entry."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxspec import operators
+from jaxspec.operators.base import AbstractOperator, Preconditioner, floating, matmul
+
+
+class Dense(AbstractOperator):
+    """A two-dimensional array."""
+
+    matrix: Array
+
+    def __init__(self, matrix: ArrayLike) -> None:
+        self.matrix = floating(matrix)
+        if self.matrix.ndim != 2:
+            raise ValueError(
+                f"A matrix has two axes, but this array has shape {self.matrix.shape}. "
+                "Use jax.vmap for a batch of matrices, or Diagonal for a diagonal."
+            )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.matrix.shape[0], self.matrix.shape[1])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.matrix.dtype
+
+    @property
+    def gradient_columns(self) -> int:
+        return min(256, min(self.shape) // 4)
+
+    def matmat(self, block: Array) -> Array:
+        return matmul(self.matrix, block)
+
+    def rmatmat(self, block: Array) -> Array:
+        return matmul(block.T.conj(), self.matrix).T.conj()
+
+    def to_dense(self) -> Array:
+        return self.matrix
+
+    def diagonal(self) -> Array:
+        return jnp.diagonal(self.matrix)
+
+    def radii(self) -> Array:
+        return jnp.sum(abs(self._off_diagonal()), axis=1)
+
+    def squares(self, weights: Array) -> Array:
+        entries = self._off_diagonal()
+        return jnp.sum(((weights[:, None] * entries) * (entries.conj() * weights)).real)
+
+    def column_squares(self, weights: Array) -> Array:
+        return matmul(weights, (self.matrix * self.matrix.conj()).real)
+
+    def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
+        return operators.nystrom(self if shift is None else self._shifted(shift), key)
+
+    def symmetrized(self) -> Dense:
+        return Dense(_hermitian(self.matrix))
+
+    def _off_diagonal(self) -> Array:
+        return jnp.where(jnp.eye(*self.shape, dtype=bool), 0, self.matrix)
+
+
+@jax.custom_jvp
+def _hermitian(matrix: Array) -> Array:
+    return matrix
+
+
+@_hermitian.defjvp
+def _hermitian_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    return _hermitian(*primals), (tangents[0] + tangents[0].T.conj()) / 2
