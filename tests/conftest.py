@@ -1,0 +1,10 @@
+import jax
+from hypothesis import settings
+
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# The suite's time goes into compiling, not into running.
+jax.config.update("jax_disable_most_optimizations", True)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
