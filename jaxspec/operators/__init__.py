@@ -17,6 +17,7 @@ from jaxspec.operators.diagonal import Diagonal
 from jaxspec.operators.matvec import Matvec
 from jaxspec.operators.preconditioners import jacobi, nystrom
 from jaxspec.operators.sandwich import Gram, Sandwich
+from jaxspec.operators.sparse import Sparse
 
 __all__ = [
     "AbstractOperator",
@@ -33,6 +34,7 @@ __all__ = [
     "Sandwich",
     "Scaled",
     "Shifted",
+    "Sparse",
     "Sum",
     "Symmetrized",
     "as_operand",

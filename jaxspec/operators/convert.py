@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import jax.numpy as jnp
+import scipy.sparse
 from jax import Array
 
 from jaxspec.operators.base import AbstractOperator
 from jaxspec.operators.dense import Dense
 from jaxspec.operators.matvec import Matvec
+from jaxspec.operators.sparse import Sparse, from_jax_sparse, is_jax_sparse
 
 
 def as_operator(x: Any) -> AbstractOperator:
@@ -26,6 +28,10 @@ def as_operand(x: Any) -> AbstractOperator | Array:
     """`x` as an array if it is dense, and as an operator if not."""
     if isinstance(x, AbstractOperator):
         return x
+    if scipy.sparse.issparse(x):
+        return Sparse(x)
+    if is_jax_sparse(x):
+        return from_jax_sparse(x)
     if hasattr(x, "mv") and hasattr(x, "in_structure"):  # lineax, which is not a dependency
         return Matvec(x.mv, x.in_structure())
     if callable(x):

@@ -1,0 +1,177 @@
+"""The sparse operator, and its form inside a loop."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxspec import operators
+from jaxspec.operators.base import AbstractOperator, Preconditioner, floating
+from jaxspec.operators.sparse.formats import read
+from jaxspec.operators.sparse.layouts import layout
+from jaxspec.operators.sparse.pattern import Pattern, constant, take, union
+
+
+class Sparse(AbstractOperator):
+    """A sparse matrix whose nonzeros are differentiable and whose pattern is static.
+
+    `matrix` is a SciPy sparse matrix or array, a BCOO or BCSR array with concrete indices, or a
+    concrete dense array. Repeated entries are summed and stored zeros are kept. `values` holds the
+    nonzeros in canonical CSR order: by row, then by column.
+    """
+
+    values: Array
+    pattern: Pattern = eqx.field(static=True)
+
+    def __init__(self, matrix: Any) -> None:
+        values, self.pattern = read(matrix)
+        self.values = floating(values)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pattern.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    def with_values(self, data: ArrayLike) -> Sparse:
+        """The same pattern with other nonzeros, in the order of `values`."""
+        if np.shape(data) != (self.pattern.size,):
+            raise ValueError(
+                f"This pattern holds {self.pattern.size} nonzeros, so its values must have shape "
+                f"({self.pattern.size},), not {np.shape(data)}. Repeated entries count once."
+            )
+        return Sparse((data, self.pattern))
+
+    def matmat(self, block: Array) -> Array:
+        return _product(self.pattern, layout(self.pattern).pack(self.values), block)
+
+    def rmatmat(self, block: Array) -> Array:
+        return self.H.matmat(block)
+
+    @property
+    def H(self) -> Sparse:
+        pattern, order = self.pattern.transposed
+        return Sparse((take(self.values, order).conj(), pattern))
+
+    @property
+    def T(self) -> Sparse:
+        return self.with_values(self.values.conj()).H
+
+    def to_dense(self) -> Array:
+        return jnp.zeros(self.shape, self.dtype).at[self._coordinates()].set(self.values)
+
+    def diagonal(self) -> Array:
+        return take(self.values, self.pattern.diagonal)
+
+    def radii(self) -> Array:
+        rows, columns = self._coordinates()
+        sizes = jnp.where(rows == columns, 0, abs(self.values))
+        return jax.ops.segment_sum(sizes, rows, self.shape[0], indices_are_sorted=True)
+
+    def squares(self, weights: Array) -> Array:
+        rows, columns = self._coordinates()
+        entries = jnp.where(rows == columns, 0, self.values)
+        return jnp.sum(((weights[rows] * entries) * (entries.conj() * weights[columns])).real)
+
+    def column_squares(self, weights: Array) -> Array:
+        rows, columns = self._coordinates()
+        terms = (weights[rows] * self.values * self.values.conj()).real
+        return jax.ops.segment_sum(terms, columns, self.shape[1])
+
+    def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
+        return operators.jacobi(self if shift is None else self._shifted(shift))
+
+    def staged(self) -> Packed:
+        adjoint = self.H
+        return Packed(
+            self._packed(), self.pattern, Packed(adjoint._packed(), adjoint.pattern, None)
+        )
+
+    def symmetrized(self) -> AbstractOperator:
+        if self.pattern.transposed[0] != self.pattern:
+            return super().symmetrized()
+        return Hermitian((_hermitian(self.pattern, self.values), self.pattern))
+
+    def rescaled(self, scaling: Array) -> Self:
+        rows, columns = self._coordinates()
+        return type(self)((scaling[rows] * self.values * scaling[columns], self.pattern))
+
+    def merged(self, other: AbstractOperator) -> Sparse | None:
+        if not isinstance(other, Sparse):
+            return None
+        if other.pattern == self.pattern:
+            return self.with_values(self.values + other.values)
+        pattern, left, right = union(self.pattern, other.pattern)
+        return Sparse((take(self.values, left) + take(other.values, right), pattern))
+
+    def scaled(self, factor: Array) -> Sparse:
+        return self.with_values(factor * self.values)
+
+    def _coordinates(self) -> tuple[Array, Array]:
+        return constant(self.pattern.rows), constant(self.pattern.columns)
+
+    def _packed(self) -> Any:
+        return layout(self.pattern).pack(self.values)
+
+
+class Hermitian(Sparse):
+    """A sparse matrix that is taken to be its own adjoint, and so is packed only once."""
+
+    @property
+    def H(self) -> Hermitian:
+        return self
+
+    def staged(self) -> Packed:
+        return Packed(self._packed(), self.pattern, None)
+
+    def symmetrized(self) -> Hermitian:
+        return self
+
+
+class Packed(AbstractOperator):
+    """Nonzeros in the layout of their product. Without an `adjoint`, the matrix is Hermitian."""
+
+    entries: Any
+    pattern: Pattern = eqx.field(static=True)
+    adjoint: Packed | None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pattern.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jax.tree.leaves(self.entries)[0].dtype
+
+    def matmat(self, block: Array) -> Array:
+        return _product(self.pattern, self.entries, block)
+
+    def rmatmat(self, block: Array) -> Array:
+        return (self.adjoint or self).matmat(block)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _product(pattern: Pattern, entries: Any, block: Array) -> Array:
+    return layout(pattern).product(entries, block)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _hermitian(pattern: Pattern, values: Array) -> Array:
+    return values
+
+
+@_hermitian.defjvp
+def _hermitian_jvp(
+    pattern: Pattern, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    mirrored = take(tangents[0], pattern.transposed[1]).conj()
+    return _hermitian(pattern, *primals), (tangents[0] + mirrored) / 2
