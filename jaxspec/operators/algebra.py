@@ -59,6 +59,11 @@ class Shifted(Wrapper):
         diagonal = self.operator.diagonal()
         return None if diagonal is None else diagonal + self.amount
 
+    def entries_at(self, rows: Array, cols: Array) -> Array | None:
+        entries = self.operator.entries_at(rows, cols)
+        amount = self.amount[rows] if self.amount.ndim else self.amount
+        return None if entries is None else entries + jnp.where(rows == cols, amount, 0)
+
     def radii(self) -> Array | None:
         return self.operator.radii()
 
@@ -113,6 +118,10 @@ class Scaled(Wrapper):
         diagonal = self.operator.diagonal()
         return None if diagonal is None else self.factor * diagonal
 
+    def entries_at(self, rows: Array, cols: Array) -> Array | None:
+        entries = self.operator.entries_at(rows, cols)
+        return None if entries is None else self.factor * entries
+
     def radii(self) -> Array | None:
         radii = self.operator.radii()
         return None if radii is None else abs(self.factor) * radii
@@ -151,6 +160,9 @@ class Bounded(Wrapper):
 
     def diagonal(self) -> Array | None:
         return self.operator.diagonal()
+
+    def entries_at(self, rows: Array, cols: Array) -> Array | None:
+        return self.operator.entries_at(rows, cols)
 
     def radii(self) -> Array | None:
         return self.operator.radii()
@@ -248,6 +260,10 @@ class Sum(_Pair):
 
     def diagonal(self) -> Array | None:
         left, right = self.left.diagonal(), self.right.diagonal()
+        return None if left is None or right is None else left + right
+
+    def entries_at(self, rows: Array, cols: Array) -> Array | None:
+        left, right = self.left.entries_at(rows, cols), self.right.entries_at(rows, cols)
         return None if left is None or right is None else left + right
 
     def bounds(self) -> Interval:

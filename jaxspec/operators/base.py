@@ -76,6 +76,10 @@ class AbstractOperator(eqx.Module):
         """The exact diagonal, if it costs no more than about one product."""
         return None
 
+    def entries_at(self, rows: Array, cols: Array) -> Array | None:
+        """The entries a_ij of any matrix, for index arrays of equal rank that broadcast."""
+        return None
+
     def radii(self) -> Array | None:
         """Gershgorin's radii Σ_{j≠i} |a_ij|, or upper bounds on them."""
         return None

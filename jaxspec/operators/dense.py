@@ -49,6 +49,9 @@ class Dense(AbstractOperator):
     def diagonal(self) -> Array:
         return jnp.diagonal(self.matrix)
 
+    def entries_at(self, rows: Array, cols: Array) -> Array:
+        return self.matrix[rows, cols]
+
     def radii(self) -> Array:
         return jnp.sum(abs(self._off_diagonal()), axis=1)
 

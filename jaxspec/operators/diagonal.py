@@ -35,6 +35,9 @@ class Diagonal(AbstractOperator):
     def diagonal(self) -> Array:
         return self.entries
 
+    def entries_at(self, rows: Array, cols: Array) -> Array:
+        return jnp.where(rows == cols, self.entries[rows], 0)
+
     def radii(self) -> Array:
         return jnp.zeros_like(self.entries.real)
 
