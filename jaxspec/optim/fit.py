@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 
 from jaxspec.optim.trees import all_finite
 
@@ -55,7 +56,7 @@ class Fit(NamedTuple):
 
 
 def _is_concrete(leaf: Any) -> bool:
-    return eqx.is_inexact_array(leaf) and not isinstance(leaf, jax.core.Tracer)
+    return eqx.is_inexact_array(leaf) and not isinstance(leaf, Tracer)
 
 
 def _show(leaf: Any) -> Any:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from equinox.internal import unvmap_any
 from jax import Array, lax
+from jax.core import Tracer
 from jax.sharding import NamedSharding
 
 from jaxspec.optim.fit import Fit, FitState
@@ -254,9 +255,10 @@ def _keep_dtype(new: Any, old: Any) -> Any:
 
 def _sharding(leaf: Array) -> NamedSharding | None:
     """A sharding that the compiler would be free to change. Explicit ones are part of the type."""
-    sharding = None if isinstance(leaf, jax.core.Tracer) else leaf.sharding
-    automatic = isinstance(sharding, NamedSharding) and not sharding.mesh.explicit_axes
-    return sharding if automatic else None
+    sharding = None if isinstance(leaf, Tracer) else leaf.sharding
+    if isinstance(sharding, NamedSharding) and not sharding.mesh.explicit_axes:
+        return sharding
+    return None
 
 
 def _constrain(params: Any, shardings: tuple[NamedSharding | None, ...]) -> Any:
@@ -297,7 +299,7 @@ def _require_same_structure(old: Any, new: Any) -> None:
 
 def _require_finite(fit: Fit, start: Array) -> Fit:
     ok = fit.ok
-    if isinstance(ok, jax.core.Tracer):
+    if isinstance(ok, Tracer):
         return eqx.error_if(fit, ~ok, f"The loss or the parameters are not finite. {_REMEDY}")
     if not ok:
         step = max(int(fit.state.step) - 1, int(start))

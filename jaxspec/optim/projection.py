@@ -28,7 +28,7 @@ def project(projection: Callable[[Any], Any]) -> optax.GradientTransformation:
         target = projection(optax.apply_updates(params, updates))
         return jax.tree.map(_step_to, target, params), state
 
-    return optax.GradientTransformation(lambda _: optax.EmptyState(), update)
+    return optax.GradientTransformation(lambda params: optax.EmptyState(), update)
 
 
 def _step_to(target: Array, origin: Array) -> Array:

@@ -29,11 +29,13 @@ def _signature(value: Any, parents: tuple[int, ...]) -> Hashable:
     """
     if type(value) in (bool, int, float, str):
         return type(value), value
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return type(value), *(_signature(item, parents) for item in value)
+    if isinstance(value, dict):
+        return _signature(list(value.items()), parents)
     if _is_library_function(value) and id(value) not in parents:
         captured = [cell.cell_contents for cell in value.__closure__ or () if cell != CellType()]
-        defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).items())
+        defaults = value.__defaults__, value.__kwdefaults__
         return value.__code__, _signature((*captured, defaults), (*parents, id(value)))
     return id(value)
 

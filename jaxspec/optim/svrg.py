@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.core import Tracer
 
 from jaxspec.optim.trees import updated_part
 
@@ -28,7 +29,7 @@ _MISMATCH = (
 class SVRGState(NamedTuple):
     """`mean` averages this period's iterates; `scale` is the largest gradient norm so far."""
 
-    count: Array
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
     anchor: Any
     anchor_grad: Any
     mean: Any
@@ -127,7 +128,7 @@ def _running_mean(mean: Any, iterate: Any, count: Array, period: int) -> Any:
 
 def _cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """`lax.cond`, except outside `jit`, where it would compile both branches on every step."""
-    if isinstance(condition, jax.core.Tracer):
+    if isinstance(condition, Tracer):
         return lax.cond(condition, if_true, if_false)
     return if_true() if condition else if_false()
 
