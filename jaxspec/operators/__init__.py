@@ -12,12 +12,18 @@ from jaxspec.operators.algebra import (
 )
 from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
 from jaxspec.operators.convert import as_operand, as_operator
+from jaxspec.operators.curvature import GaussNewton, Hessian
 from jaxspec.operators.dense import Dense
 from jaxspec.operators.diagonal import Diagonal
+from jaxspec.operators.inverse_factors import banded, vecchia
+from jaxspec.operators.kernel import Kernel
+from jaxspec.operators.kronecker import Kronecker
 from jaxspec.operators.matvec import Matvec
 from jaxspec.operators.preconditioners import jacobi, nystrom
 from jaxspec.operators.sandwich import Gram, Sandwich
 from jaxspec.operators.sparse import Sparse
+from jaxspec.operators.submatrix import Submatrix
+from jaxspec.operators.toeplitz import Toeplitz, circulant
 
 __all__ = [
     "AbstractOperator",
@@ -26,8 +32,12 @@ __all__ = [
     "Conjugate",
     "Dense",
     "Diagonal",
+    "GaussNewton",
     "Gram",
+    "Hessian",
     "Interval",
+    "Kernel",
+    "Kronecker",
     "Matvec",
     "Preconditioner",
     "Product",
@@ -35,10 +45,15 @@ __all__ = [
     "Scaled",
     "Shifted",
     "Sparse",
+    "Submatrix",
     "Sum",
     "Symmetrized",
+    "Toeplitz",
     "as_operand",
     "as_operator",
+    "banded",
+    "circulant",
     "jacobi",
     "nystrom",
+    "vecchia",
 ]

@@ -30,6 +30,9 @@ class Wrapper(AbstractOperator):
     def rmatmat(self, block: Array) -> Array:
         return self.operator.rmatmat(block)
 
+    def positions(self) -> Array | None:
+        return self.operator.positions()
+
     def colors(self, count: int) -> Array | None:
         return self.operator.colors(count)
 
@@ -191,6 +194,12 @@ class Symmetrized(Wrapper):
 
     rmatmat = matmat
 
+    def staged(self) -> AbstractOperator:
+        return self.operator.staged().symmetrized()
+
+    def symmetrized(self) -> Symmetrized:
+        return self
+
 
 @eqx.filter_custom_jvp
 def _hermitian_product(operator: AbstractOperator, block: Array) -> Array:
@@ -199,7 +208,7 @@ def _hermitian_product(operator: AbstractOperator, block: Array) -> Array:
 
 @_hermitian_product.def_jvp
 def _hermitian_product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return eqx.filter_jvp(lambda a, x: (a.matmat(x) + a.rmatmat(x)) / 2, primals, tangents)
+    return eqx.filter_jvp(lambda a, x: a.hermitian_matmat(x), primals, tangents)
 
 
 class Adjoint(Wrapper):
@@ -207,7 +216,7 @@ class Adjoint(Wrapper):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.operator.shape[::-1]
+        return (self.operator.shape[1], self.operator.shape[0])
 
     @property
     def H(self) -> AbstractOperator:
@@ -266,9 +275,12 @@ class Sum(_Pair):
         left, right = self.left.entries_at(rows, cols), self.right.entries_at(rows, cols)
         return None if left is None or right is None else left + right
 
+    def positions(self) -> Array | None:
+        return None if self.right.positions() is None else self.left.positions()
+
     def bounds(self) -> Interval:
         # A term's own bounds need it to be Hermitian, and L + Lᴴ is a common way to write a sum.
-        return _if_hermitian(self.left, self.left.bounds().plus(self.right.bounds()))
+        return if_hermitian(self.left, self.left.bounds().plus(self.right.bounds()))
 
     def scaled(self, factor: Array) -> AbstractOperator:
         return Sum(self.left.scaled(factor), self.right.scaled(factor))
@@ -299,7 +311,8 @@ def asymmetry_tolerance(dtype: np.dtype) -> float:
     return max(200 * float(jnp.finfo(dtype).eps), 1e-6)
 
 
-def _if_hermitian(operator: AbstractOperator, bounds: Interval) -> Interval:
+def if_hermitian(operator: AbstractOperator, bounds: Interval) -> Interval:
+    """`bounds` if a random test finds the operator Hermitian, and otherwise the whole line."""
     pair = jax.random.normal(jax.random.key(0), (operator.shape[0], 2), operator.dtype)
     holds = asymmetry(operator, pair)[0] <= asymmetry_tolerance(operator.dtype)
     return Interval(

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, overload
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 
 import equinox as eqx
 import jax
@@ -50,8 +50,16 @@ class AbstractOperator(eqx.Module):
     reach them.
     """
 
-    shape: eqx.AbstractVar[tuple[int, int]]
-    dtype: eqx.AbstractVar[np.dtype]
+    # A field or a property may fill these, but type checkers would take them for fields.
+    if TYPE_CHECKING:
+
+        @property
+        def shape(self) -> tuple[int, int]: ...
+        @property
+        def dtype(self) -> np.dtype: ...
+    else:
+        shape: eqx.AbstractVar[tuple[int, int]]
+        dtype: eqx.AbstractVar[np.dtype]
 
     # NumPy then leaves `array * operator` and `array @ operator` to the methods below.
     __array_ufunc__ = None
@@ -65,6 +73,10 @@ class AbstractOperator(eqx.Module):
         dtype = jnp.result_type(self.dtype, block)
         _, transpose = jax.vjp(self.matmat, jnp.zeros((self.shape[1], block.shape[1]), dtype))
         return transpose(block.conj().astype(dtype))[0].conj()
+
+    def hermitian_matmat(self, block: Array) -> Array:
+        """(A + Aᴴ) X / 2. Override it if the two products can share work."""
+        return (self.matmat(block) + self.rmatmat(block)) / 2
 
     def to_dense(self) -> Array:
         """The matrix as an array."""
@@ -103,9 +115,17 @@ class AbstractOperator(eqx.Module):
             return Interval(-infinity, infinity)
         return Interval(jnp.min(diagonal.real - radii), jnp.max(diagonal.real + radii))
 
-    def colors(self, count: int) -> Array | None:
-        """A color below `count` for each row, such that nearby rows differ, from structure alone."""
+    def positions(self) -> Array | None:
+        """A place on a line for each row, if rows are coupled most to those nearest on it."""
         return None
+
+    def colors(self, count: int) -> Array | None:
+        """A color below `count` for each row, from structure alone: nearby rows differ."""
+        positions = self.positions()
+        if positions is None:
+            return None
+        cycle = jnp.arange(len(positions)) % count
+        return jnp.zeros_like(cycle).at[jnp.argsort(positions)].set(cycle)
 
     def fitted_colors(self, count: int) -> Array | None:
         """Colors that may also weigh the values of the entries. `prepare` pays for these."""
@@ -114,18 +134,29 @@ class AbstractOperator(eqx.Module):
     def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
         """A preconditioner for the positive definite A + diag(shift), cheap enough for one use.
 
-        `shift` is a scalar or a vector. The default is Nyström's approximation for a shifted
-        operator, and otherwise Jacobi scaling if the diagonal is known.
+        `shift` is a scalar or a vector. The default is the strongest that the operator's knowledge
+        allows: a sparse inverse factor from its entries, Nyström's approximation from its products
+        if it is shifted, or Jacobi scaling from its diagonal.
         """
-        if shift is None:
-            return operators.jacobi(self)
-        return operators.nystrom(operators.Shifted(self, shift), key)
+        whole = self if shift is None else operators.Shifted(self, shift)
+        positions, first = self.positions(), jnp.zeros(1, int)
+        if self.shape[0] and self.entries_at(first, first) is not None:
+            if self.is_dense:
+                return operators.vecchia(whole, key)
+            if positions is not None:
+                return operators.banded(whole, positions)
+        return operators.jacobi(whole) if shift is None else operators.nystrom(whole, key)
 
     def strong_preconditioner(self, shift: Array | None = None) -> Preconditioner | None:
         """A costlier preconditioner, which `prepare` keeps if it does better in a trial."""
         return None
 
     # How the operator wants to be run.
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether a product costs a pass over every entry, so that set-up may cost one too."""
+        return any(child.is_dense for child in self._children())
 
     @property
     def gradient_columns(self) -> int:

@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxspec import operators
-from jaxspec.operators.base import AbstractOperator, Preconditioner, floating, matmul
+from jaxspec.operators.base import AbstractOperator, floating, matmul
 
 
 class Dense(AbstractOperator):
@@ -34,8 +33,12 @@ class Dense(AbstractOperator):
         return self.matrix.dtype
 
     @property
+    def is_dense(self) -> bool:
+        return True
+
+    @property
     def gradient_columns(self) -> int:
-        return min(256, min(self.shape) // 4)
+        return max(1, min(256, min(self.shape) // 4))
 
     def matmat(self, block: Array) -> Array:
         return matmul(self.matrix, block)
@@ -57,13 +60,10 @@ class Dense(AbstractOperator):
 
     def squares(self, weights: Array) -> Array:
         entries = self._off_diagonal()
-        return jnp.sum(((weights[:, None] * entries) * (entries.conj() * weights)).real)
+        return jnp.sum(((weights[:, None] * entries) * (entries.conj() * weights[None, :])).real)
 
     def column_squares(self, weights: Array) -> Array:
         return matmul(weights, (self.matrix * self.matrix.conj()).real)
-
-    def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
-        return operators.nystrom(self if shift is None else self._shifted(shift), key)
 
     def symmetrized(self) -> Dense:
         return Dense(_hermitian(self.matrix))

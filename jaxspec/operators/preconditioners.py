@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from jaxspec.operators.algebra import Wrapper
 from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner, matmul
 from jaxspec.operators.diagonal import Diagonal, Rescaled
 from jaxspec.operators.sandwich import Sandwich
-
-# Gaussian columns that measure the bulk of a spectrum.
-_SAMPLES = 8
 
 
 def jacobi(operator: AbstractOperator) -> Preconditioner | None:
@@ -28,86 +29,88 @@ def jacobi(operator: AbstractOperator) -> Preconditioner | None:
 def nystrom(operator: AbstractOperator, key: Array) -> Preconditioner | None:
     """P = AQ (QᴴAQ)⁻¹ QᴴA + τ (I − QQᴴ), for a randomized basis Q of the leading eigenvectors.
 
-    The first term is Nyström's approximation. What it leaves of A is a Schur complement on the
-    complement of Q, whose mean eigenvalue is τ. Unless a few eigenvalues dominate tr A², the work
-    is skipped at run time and the result is Jacobi scaling.
+    The first term is Nyström's approximation, from two wide products. What it leaves of A is a
+    Schur complement on the complement of Q, whose mean eigenvalue is τ. Unless a few eigenvalues
+    dominate tr A², the work is skipped at run time and the result is Jacobi scaling.
     """
     size = operator.shape[0]
     rank = min(size // 8, 512, 2**24 // max(size, 1))
-    if rank < 2:
+    if rank < 4:
         return jacobi(operator)
     sample_key, sketch_key = jax.random.split(key)
-    samples = jax.random.normal(sample_key, (size, min(rank, _SAMPLES)), operator.dtype)
-    scaling, gentle = _scalings(operator, samples)
-    scaled = operator.rescaled(gentle)
+    samples = jax.random.normal(sample_key, (size, 4), operator.dtype)
+    staged, diagonal = operator.staged(), operator.diagonal()
+    if diagonal is None:
+        diagonal = jnp.full(size, jnp.max(abs(staged.matmat(samples))))
+    scaling, gentle = scalings(diagonal)
+    scaled = Rescaled(staged, gentle)
 
-    def deflate() -> tuple[LowRankUpdate, Array, Array]:
-        return _deflation(
-            scaled, jnp.hstack([_sketch(operator, gentle, rank, sketch_key), samples])
-        )
-
-    def skip() -> tuple[LowRankUpdate, Array, Array]:
-        zeros = jnp.zeros((size, rank + samples.shape[1]), operator.dtype)
-        one = jnp.ones((), operator.real_dtype)
-        return LowRankUpdate(zeros, zeros, jnp.array(False)), one, one
+    def build() -> tuple[AbstractOperator, Array]:
+        return _deflation(scaled, jnp.hstack([_sketch(scaled, rank, sketch_key), samples]))
 
     image = scaled.matmat(samples)
-    trace = jnp.sum((samples.conj() * image).real) / samples.shape[1]
-    square_trace = jnp.sum(abs(image) ** 2) / samples.shape[1]
-    diagonal = operator.diagonal()
-    trace = trace if diagonal is None else jnp.sum(diagonal.real * gentle * gentle)
-    update, bulk, logdet = jax.lax.cond(trace**2 < 2 * rank * square_trace, deflate, skip)
-    scaling = jnp.where(update.active, gentle * jax.lax.rsqrt(bulk), scaling)
-    logdet = jnp.where(update.active, logdet, 0) + jnp.sum(jnp.log(scaling))
-    return Preconditioner(Deflation(update, scaling), -2 * logdet)
+    trace = jnp.mean(jnp.sum((samples.conj() * image).real, axis=0))
+    square_trace = jnp.mean(jnp.sum(abs(image) ** 2, axis=0))
+    return switched(trace**2 < 2 * rank * square_trace, build, gentle, scaling)
 
 
-def _scalings(operator: AbstractOperator, samples: Array) -> tuple[Array, Array]:
+def scalings(diagonal: Array) -> tuple[Array, Array]:
     """Jacobi's scaling, and one that keeps a shift flat unless the diagonal varies widely."""
-    diagonal = operator.diagonal()
-    if diagonal is None:
-        diagonal = jnp.full(len(samples), jnp.max(abs(operator.matmat(samples))))
     size = _nonzero(abs(diagonal))
     gentle = jnp.where(size.max() / 100 > size.min(), size, size.max())
     return jax.lax.rsqrt(size), jax.lax.rsqrt(gentle)
 
 
-def _sketch(operator: AbstractOperator, scaling: Array, rank: int, key: Array) -> Array:
-    """(DAD − s) Ω for an orthonormal Ω. The least Ritz value s stands in for an unknown shift."""
-    size = len(scaling)
+def switched(
+    wanted: Array,
+    build: Callable[[], tuple[AbstractOperator, Array]],
+    scaling: Array,
+    fallback: Array,
+) -> Preconditioner:
+    """W = M diag(scaling) if that is `wanted` and proves finite, and otherwise diag(fallback).
+
+    `build` gives M and log |det M|, and runs only if they are wanted.
+    """
+
+    def skip() -> tuple[AbstractOperator, Array]:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(build))
+
+    operator, logdet = jax.lax.cond(wanted, build, skip)
+    active = wanted & jnp.isfinite(logdet)
+    operator = jax.tree.map(lambda leaf: jnp.where(active, leaf, 0), operator)
+    scaling = jnp.where(active, scaling, fallback)
+    logdet = jnp.where(active, logdet, 0) + jnp.sum(jnp.log(scaling))
+    return Preconditioner(_ScaledSwitch(_Switch(operator, active), scaling), -2 * logdet)
+
+
+def lower_inverse(root: Array) -> Array:
+    """L⁻¹ for a lower triangular L: multiplying a tall block by it is faster than solving."""
+    return solve_triangular(root, jnp.eye(len(root), dtype=root.dtype), lower=True)
+
+
+def _sketch(operator: AbstractOperator, rank: int, key: Array) -> Array:
+    """(A − s) Ω for an orthonormal Ω. The least Ritz value s stands in for an unknown shift."""
+    size = operator.shape[0]
     order_key, sign_key = jax.random.split(key)
-    order, rows = jax.random.permutation(order_key, size), jnp.arange(size)
-    picked = order[:rank]
-    # Columns cost no product, where the operator can look them up.
-    entries = operator.entries_at(picked[:, None], rows[None, :])
-    if entries is None:
-        signs = jax.random.rademacher(sign_key, (size, 1), operator.real_dtype)
-        test = jnp.where(order[:, None] % rank == jnp.arange(rank)[None, :], signs, 0)
-        test = (test / jnp.linalg.norm(test, axis=0, keepdims=True)).astype(operator.dtype)
-        image = operator.rescaled(scaling).matmat(test)
-        core = matmul(test.T, image)
-    else:
-        test = (rows[:, None] == picked[None, :]).astype(operator.dtype)
-        image = scaling[:, None] * entries.T.conj() * scaling[None, picked]
-        core = image[picked]
-    return image - jnp.linalg.eigvalsh(core)[0] * test
+    groups = jax.random.permutation(order_key, size) % rank
+    signs = jax.random.rademacher(sign_key, (size, 1), operator.real_dtype)
+    test = jnp.where(groups[:, None] == jnp.arange(rank)[None, :], signs, 0)
+    test = (test / jnp.linalg.norm(test, axis=0, keepdims=True)).astype(operator.dtype)
+    image = operator.matmat(test)
+    return image - jnp.linalg.eigvalsh(matmul(test.T, image))[0] * test
 
 
-def _deflation(operator: AbstractOperator, sketch: Array) -> tuple[LowRankUpdate, Array, Array]:
-    """W = I + (√τ Q L⁻¹ − AQ (LLᴴ)⁻¹) Qᴴ with LLᴴ = QᴴAQ, then τ and log |det W|."""
+def _deflation(operator: AbstractOperator, sketch: Array) -> tuple[AbstractOperator, Array]:
+    """W = τ^−½ (I + (√τ Q − AQ L⁻ᴴ) L⁻¹ Qᴴ) with LLᴴ = QᴴAQ, and log |det W|."""
     basis = jnp.linalg.qr(sketch)[0]
     image = operator.matmat(basis)
-    identity = jnp.eye(basis.shape[1], dtype=basis.dtype)
     root = jnp.linalg.cholesky(matmul(basis.T.conj(), image))
-    # The last columns are random directions, so their pivots sample the Schur complement.
-    bulk = jnp.mean(jnp.diagonal(root).real[-2:] ** 2)
-    inverse = solve_triangular(root, identity, lower=True)
-    left = matmul(jnp.sqrt(bulk) * basis - matmul(image, inverse.T.conj()), inverse)
-    # Taken from the factors as rounded, so that it holds however far Q is from orthonormal.
-    logdet = jnp.linalg.slogdet(identity + matmul(basis.T.conj(), left))[1]
-    active = jnp.isfinite(logdet) & (bulk > 0)
-    update = LowRankUpdate(jnp.where(active, left, 0), jnp.where(active, basis, 0), active)
-    return update, bulk, logdet
+    # The last column is a random direction, so its pivot samples the Schur complement.
+    bulk = root[-1, -1].real
+    inverse = lower_inverse(root)
+    update = LowRankUpdate(matmul(bulk * basis - matmul(image, inverse.T.conj()), inverse), basis)
+    factor = 1 / bulk
+    return update.scaled(factor), update.logdet() + len(basis) * jnp.log(factor)
 
 
 def _nonzero(size: Array) -> Array:
@@ -115,11 +118,10 @@ def _nonzero(size: Array) -> Array:
 
 
 class LowRankUpdate(AbstractOperator):
-    """I + left rightᴴ if `active`, and otherwise an identity that costs nothing."""
+    """I + left rightᴴ."""
 
     left: Array
     right: Array
-    active: Array
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -130,54 +132,69 @@ class LowRankUpdate(AbstractOperator):
         return self.left.dtype
 
     def matmat(self, block: Array) -> Array:
-        def update(block: Array) -> Array:
-            return block + matmul(self.left, matmul(block.T.conj(), self.right).T.conj())
-
-        block = block.astype(jnp.result_type(self.dtype, block))
-        return jax.lax.cond(self.active, update, lambda block: block, block)
+        return block + matmul(self.left, matmul(block.T.conj(), self.right).T.conj())
 
     def rmatmat(self, block: Array) -> Array:
-        return LowRankUpdate(self.right, self.left, self.active).matmat(block)
+        return LowRankUpdate(self.right, self.left).matmat(block)
+
+    def logdet(self) -> Array:
+        """log |det|, of the factors as they were rounded."""
+        core = matmul(self.right.T.conj(), self.left)
+        return jnp.linalg.slogdet(jnp.eye(len(core), dtype=core.dtype) + core)[1]
 
 
-class Deflation(AbstractOperator):
-    """A diagonal scaling followed by a low-rank update: the factor that `nystrom` gives."""
+class _Switch(Wrapper):
+    """A constant operator if `active`, and otherwise an identity that costs nothing."""
 
-    update: LowRankUpdate
-    scaling: Array
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.update.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.update.dtype
+    active: Array
 
     def matmat(self, block: Array) -> Array:
-        return self.update.matmat(self.scaling[:, None] * block)
+        return self._if_active(jax.lax.stop_gradient(self.operator).matmat, block)
 
     def rmatmat(self, block: Array) -> Array:
-        return self.scaling[:, None] * self.update.rmatmat(block)
+        return self._if_active(jax.lax.stop_gradient(self.operator).rmatmat, block)
+
+    def _if_active(self, product: Callable[[Array], Array], block: Array) -> Array:
+        block = block.astype(jnp.result_type(self.dtype, block))
+        return jax.lax.cond(self.active, lambda: product(block), lambda: block)
+
+
+class _ScaledSwitch(Wrapper):
+    """A diagonal scaling followed by a switch."""
+
+    scaling: Array
+
+    def matmat(self, block: Array) -> Array:
+        return self.operator.matmat(self.scaling[:, None] * block)
+
+    def rmatmat(self, block: Array) -> Array:
+        return self.scaling[:, None] * self.operator.rmatmat(block)
 
     def sandwich(self, inner: AbstractOperator) -> AbstractOperator:
-        return _Deflated(self.update, Rescaled(inner, self.scaling))
+        return _SwitchedSandwich(self.operator, Rescaled(inner, self.scaling))
 
 
-class _Deflated(Sandwich):
-    """Knows what `inner` knows while the update is off. NaN says "unknown" at run time."""
+class _SwitchedSandwich(Sandwich):
+    """Knows what `inner` knows while the switch is off. NaN says "unknown" at run time."""
 
-    outer: LowRankUpdate
+    outer: _Switch
 
     def diagonal(self) -> Array | None:
-        return self._unless_active(self.inner.diagonal())
+        return self._unless_active(self.inner.diagonal)
 
     def squares(self, weights: Array) -> Array | None:
-        return self._unless_active(self.inner.squares(weights))
+        return self._unless_active(lambda: self.inner.squares(weights))
 
     def bounds(self) -> Interval:
-        ends = zip(super().bounds(), self.inner.bounds(), strict=True)
-        return Interval(*(jnp.where(self.outer.active, on, off) for on, off in ends))
+        # With the switch on, all that could be proved is a sign, at the cost of a pass over A.
+        unknown = jnp.asarray(jnp.inf, self.real_dtype)
+        return Interval(-unknown, unknown).intersect(self._unless_active(self.inner.bounds))
 
-    def _unless_active(self, known: Array | None) -> Array | None:
-        return None if known is None else jnp.where(self.outer.active, jnp.nan, known)
+    def _unless_active(self, known: Callable[[], Any]) -> Any:
+        def unknown() -> Any:
+            return jax.tree.map(
+                lambda x: jnp.full_like(x, jnp.nan), jax.eval_shape(lambda: known())
+            )
+
+        # Without the checkpoint, a gradient would store the residuals of the branch not taken.
+        return jax.checkpoint(lambda: jax.lax.cond(self.outer.active, unknown, lambda: known()))()

@@ -1,0 +1,226 @@
+"""Sparse inverse Cholesky factors: each row is whitened given a few earlier rows (Vecchia, 1988).
+
+The factor is triangular in some order of the rows, so its determinant is known exactly whatever
+rounding does to its entries.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspec.operators.algebra import Product
+from jaxspec.operators.base import AbstractOperator, Preconditioner, matmul
+from jaxspec.operators.diagonal import Rescaled
+from jaxspec.operators.preconditioners import (
+    LowRankUpdate,
+    jacobi,
+    lower_inverse,
+    scalings,
+    switched,
+)
+
+# The rows and columns that the search for neighbors holds at once.
+_TILE = (256, 2048)
+
+
+def vecchia(operator: AbstractOperator, key: Array) -> Preconditioner | None:
+    """P = UUᴴ + (VᴴV)⁻¹, for a matrix whose entries can be looked up.
+
+    U is Nyström's factor from random columns and one product, and takes the long-range part of a kernel.
+    V is a sparse inverse factor of what remains, on each row's most correlated predecessors in a
+    random order. The cost is about two wide products. Unless the eigenvalues vary enough
+    to repay that, the work is skipped at run time and the result is Jacobi scaling.
+    """
+    size = operator.shape[0]
+    rank = min(size // 8, int(2.56 * math.sqrt(size)), 2**25 // max(size, 1))
+    if rank < 4:
+        return jacobi(operator)
+    order = jax.random.permutation(key, size).astype(jnp.int32)
+    scaling, gentle = scalings(_entries(operator, jnp.arange(size), jnp.arange(size)))
+    sample = _entries(operator, order[:rank, None], order[None, :])
+    weights = gentle[order]
+
+    def build() -> tuple[AbstractOperator, Array]:
+        def scaled(rows: Array, cols: Array) -> Array:
+            return weights[rows] * _entries(operator, order[rows], order[cols]) * weights[cols]
+
+        diagonal = scaled(jnp.arange(size), jnp.arange(size)).real
+        place = _inverse(order)
+        rough, shift = _low_rank(weights[:rank, None] * sample * weights[None, :], diagonal)
+        low_rank = _refined(Rescaled(operator, gentle), rough[place], shift)
+        sparse, logdet = _residual_factor(scaled, low_rank[order], diagonal)
+        sparse = RowSparse(sparse.weights[:, place], order[sparse.columns[:, place]])
+        update = _inverse_root(sparse.matmat(low_rank))
+        return Product(update, sparse), logdet + update.logdet()
+
+    # tr A²/n after Jacobi scaling: 1 for a diagonal matrix, 2 for a Wishart, n at rank one.
+    correlations = scaling[order[:rank], None] * sample * scaling[None, order]
+    return switched(jnp.sum(abs(correlations) ** 2) > 6 * rank, build, gentle, scaling)
+
+
+def banded(operator: AbstractOperator, positions: Array) -> Preconditioner:
+    """Whitens each block of consecutive rows, in the order of `positions`, given the block before.
+
+    Gaps, repeats and a varying diagonal cost nothing. The work is linear in the size.
+    """
+    size = len(positions)
+    width = min(size, 32)
+    order = jnp.argsort(positions)
+    places = width * jnp.arange(-1, -(-size // width) - 1)[:, None] + jnp.arange(2 * width)[None, :]
+
+    def whiten(window: Array) -> Array:
+        rows = order[jnp.clip(window, 0, size - 1)]
+        covariance = _entries(operator, rows[:, None], rows[None, :])
+        return _last_rows(covariance, (window >= 0) & (window < size), width)
+
+    weights = jax.lax.map(whiten, places, batch_size=64)
+    pivots = jnp.diagonal(weights, width, 1, 2).real
+    return Preconditioner(BlockBidiagonal(weights, order), -2 * jnp.log(pivots).sum(axis=1).sum())
+
+
+def _entries(operator: AbstractOperator, rows: Array, cols: Array) -> Array:
+    entries = operator.entries_at(rows, cols)
+    if entries is None:
+        raise TypeError(f"This preconditioner needs entries, which {operator} cannot look up.")
+    return entries
+
+
+def _last_rows(covariance: Array, present: Array, count: int) -> Array:
+    """The last rows of L⁻¹ for LLᴴ = covariance, or of Jacobi's scaling if there is no such L."""
+    identity = jnp.eye(len(covariance), dtype=covariance.dtype)
+    covariance = jnp.where(present[:, None] & present[None, :], covariance, identity)
+    root = jax.lax.linalg.cholesky(covariance, symmetrize_input=False)
+    rows = jax.lax.linalg.triangular_solve(root, identity[-count:], lower=True)
+    scaling = scalings(jnp.diagonal(covariance))[0]
+    return jnp.where(jnp.isfinite(rows).all(), rows, identity[-count:] * scaling[None, :])
+
+
+def _low_rank(sample: Array, diagonal: Array) -> tuple[Array, Array]:
+    """U with UUᴴ the Nyström approximation of A − sI from its first rows, `sample`, and s.
+
+    The shift s stands in for a kernel's noise: it is the largest candidate for which the diagonal
+    of A − sI − UUᴴ is not negative.
+    """
+    rank = len(sample)
+    values, vectors = jnp.linalg.eigh(sample[:, :rank])
+    rotated = matmul(sample[:, rank:].T.conj(), vectors)
+    shifts = values[0] * jax.nn.sigmoid(jnp.linspace(-7, 4.5, 24, dtype=values.dtype))
+    explained = matmul(abs(rotated) ** 2, 1 / (values[:, None] - shifts[None, :]))
+    allowed = jnp.min(diagonal[rank:, None] - explained, axis=0) >= shifts
+    shift = shifts[jnp.maximum(jnp.sum(allowed) - 1, 0)]
+    root = jnp.sqrt(values - shift)[None, :]
+    return jnp.vstack([vectors * root, rotated / root]), shift
+
+
+def _refined(operator: AbstractOperator, rough: Array, shift: Array) -> Array:
+    """Nyström's factor of A − sI on the range of `rough`: one step of the power method.
+
+    Columns alone leave traces of the leading eigenvectors, which a sparse factor overestimates.
+    """
+    basis = jnp.linalg.qr(rough)[0]
+    image = operator.matmat(basis) - shift * basis
+    root = jnp.linalg.cholesky(matmul(basis.T.conj(), image))
+    refined = matmul(image, lower_inverse(root).T.conj())
+    return jnp.where(jnp.isfinite(root).all(), refined, rough)
+
+
+def _residual_factor(
+    entries: Callable[[Array, Array], Array], low_rank: Array, diagonal: Array
+) -> tuple[RowSparse, Array]:
+    """A lower triangular V that whitens A − UUᴴ, and log det V."""
+    size = len(low_rank)
+    neighbors = min(32, max(8, size // 128))
+    height, width = (min(size, each) for each in _TILE)
+    variance = abs(diagonal - jnp.sum(abs(low_rank) ** 2, axis=1))
+    relevance = jax.lax.rsqrt(variance + jnp.finfo(variance.dtype).eps * diagonal)
+
+    def residual(rows: Array, cols: Array) -> Array:
+        explained = matmul(low_rank[rows], low_rank[cols].T.conj())
+        return entries(rows[:, None], cols[None, :]) - explained
+
+    def strip(rows: Array) -> tuple[Array, Array]:
+        def search(tile: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+            start = (tile * width).astype(jnp.int32)
+            cols = jnp.minimum(start + jnp.arange(width, dtype=jnp.int32), size - 1)
+            # XLA's fast selection is for float32 alone.
+            scores = (abs(residual(rows, cols)) * relevance[None, cols]).astype(jnp.float32)
+            scores = jnp.where(cols[None, :] < rows[:, None], scores, -1)
+            scores, places = jax.lax.top_k(jnp.hstack([best[0], scores]), neighbors)
+            kept = jnp.take_along_axis(best[1], places, axis=1, mode="clip")
+            return scores, jnp.where(places < neighbors, kept, start + places - neighbors)
+
+        nobody = jnp.full((height, neighbors), -1, jnp.int32)
+        best = nobody.astype(jnp.float32), nobody
+        scores, chosen = jax.lax.fori_loop(0, rows[-1] // width + 1, search, best)
+        present = jnp.hstack([scores >= 0, jnp.ones((height, 1), bool)])
+        columns = jnp.where(present, jnp.hstack([chosen, rows[:, None]]), 0)
+        covariances = jax.vmap(residual)(columns, columns)
+        return jax.vmap(lambda c, p: _last_rows(c, p, 1)[0])(covariances, present), columns
+
+    rows = jnp.minimum(jnp.arange(-(-size // height) * height, dtype=jnp.int32), size - 1)
+    strips = jax.lax.map(strip, rows.reshape(-1, height))
+    weights, columns = (each.reshape(-1, neighbors + 1)[:size].T for each in strips)
+    return RowSparse(weights, columns), jnp.sum(jnp.log(weights[-1].real))
+
+
+def _inverse_root(factor: Array) -> LowRankUpdate:
+    """M = I − U (L + I)⁻ᴴ L⁻¹ Uᴴ with LLᴴ = I + UᴴU, so that MᴴM = (I + UUᴴ)⁻¹."""
+    identity = jnp.eye(factor.shape[1], dtype=factor.dtype)
+    root = jnp.linalg.cholesky(identity + matmul(factor.T.conj(), factor))
+    left, right = lower_inverse(root + identity), lower_inverse(root)
+    return LowRankUpdate(-matmul(factor, left.T.conj()), matmul(factor, right.T.conj()))
+
+
+def _inverse(order: Array) -> Array:
+    return jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+
+
+class RowSparse(AbstractOperator):
+    """A square matrix whose row i holds weights[:, i] in columns[:, i], chosen at run time."""
+
+    weights: Array
+    columns: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.weights.shape[1], self.weights.shape[1])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.weights.dtype
+
+    def matmat(self, block: Array) -> Array:
+        def add(total: Array, term: tuple[Array, Array]) -> tuple[Array, None]:
+            return total + term[0][:, None] * block[term[1]], None
+
+        zeros = jnp.zeros(block.shape, jnp.result_type(self.dtype, block))
+        return jax.lax.scan(add, zeros, (self.weights, self.columns))[0]
+
+
+class BlockBidiagonal(AbstractOperator):
+    """With rows and columns taken in `order`, block k is weights[k] times blocks k − 1 and k."""
+
+    weights: Array
+    order: Array
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (len(self.order), len(self.order))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.weights.dtype
+
+    def matmat(self, block: Array) -> Array:
+        count, width, _ = self.weights.shape
+        padded = jnp.pad(block[self.order], ((width, count * width - len(block)), (0, 0)))
+        blocks = padded.reshape(count + 1, width, block.shape[1])
+        windows = jnp.concatenate([blocks[:-1], blocks[1:]], axis=1)
+        image = matmul(jax.lax.stop_gradient(self.weights), windows)
+        return jax.lax.collapse(image, 0, 2)[_inverse(self.order)]

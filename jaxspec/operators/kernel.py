@@ -1,0 +1,152 @@
+"""The matrix of a function of two points, stored or computed in tiles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxspec.closures import Closure
+from jaxspec.operators.base import AbstractOperator, floating, matmul
+from jaxspec.operators.dense import Dense
+
+_STORED_BYTES = 2**31
+# A tile stays in a CPU's cache between being computed and being multiplied.
+_TILE = 768
+
+
+class Kernel(AbstractOperator):
+    """The matrix a_ij = k(x[i], x2[j]), for a scalar function k. `x2` defaults to `x`.
+
+    Gradients reach the points and whatever `k` closes over. With `store` the verbs evaluate the
+    matrix once, and without it every product evaluates it in tiles, in O(n) memory. The default
+    stores up to 2 GiB.
+    """
+
+    function: Closure
+    x: Array
+    x2: Array | None
+    store: bool = eqx.field(static=True)
+
+    def __init__(
+        self,
+        k: Callable[[Array, Array], ArrayLike],
+        x: ArrayLike,
+        x2: ArrayLike | None = None,
+        store: bool | None = None,
+    ) -> None:
+        self.x, self.x2 = jnp.asarray(x), None if x2 is None else jnp.asarray(x2)
+        points = (self.x, self._right)
+        if not all(each.ndim and len(each) for each in points):
+            raise ValueError(
+                f"Kernel needs at least one point along the first axis, but the points have shapes "
+                f"{self.x.shape} and {self._right.shape}."
+            )
+
+        def entry(left: Array, right: Array) -> Array:
+            with jax.default_matmul_precision("highest"):
+                value = floating(k(left, right))
+            if value.size != 1:
+                raise ValueError(
+                    f"k(xi, xj) must give a scalar for two points of shapes {left.shape} and "
+                    f"{right.shape}, but it gave shape {value.shape}."
+                )
+            return value.reshape(())
+
+        self.function = Closure(
+            entry, *(jax.ShapeDtypeStruct(p.shape[1:], p.dtype) for p in points)
+        )
+        fits = math.prod(self.shape) * self.dtype.itemsize <= _STORED_BYTES
+        self.store = fits if store is None else bool(store)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (len(self.x), len(self._right))
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.function.result.dtype
+
+    @property
+    def is_dense(self) -> bool:
+        return True
+
+    @property
+    def gradient_columns(self) -> int:
+        return max(1, min(256, min(self.shape) // 4))
+
+    def matmat(self, block: Array) -> Array:
+        return self._products(block, jnp.zeros((self.shape[0], 0), block.dtype))[0]
+
+    def rmatmat(self, block: Array) -> Array:
+        return self._products(jnp.zeros((self.shape[1], 0), block.dtype), block)[1]
+
+    def hermitian_matmat(self, block: Array) -> Array:
+        direct, adjoint = self._products(block, block)
+        return (direct + adjoint) / 2
+
+    def to_dense(self) -> Array:
+        def row(point: Array) -> Array:
+            return jax.vmap(self.function, (None, 0))(point, self._right)
+
+        rows = max(8, _TILE**2 // self.shape[1])
+        return jax.lax.map(jax.checkpoint(row), self.x, batch_size=rows)
+
+    def diagonal(self) -> Array:
+        indices = jnp.arange(min(self.shape))
+        return self.entries_at(indices, indices)
+
+    def entries_at(self, rows: Array, cols: Array) -> Array:
+        # Work that depends on one point alone is then done once for each point.
+        def entry(i: Array, j: Array) -> Array:
+            return self.function(self.x[i], self._right[j])
+
+        return jnp.vectorize(entry)(rows, cols)
+
+    def staged(self) -> AbstractOperator:
+        return Dense(self.to_dense()) if self.store else self
+
+    @property
+    def _right(self) -> Array:
+        return self.x if self.x2 is None else self.x2
+
+    def _products(self, right: Array, left: Array) -> tuple[Array, Array]:
+        """A · right and Aᴴ · left, from one evaluation of each tile."""
+        dtype = jnp.result_type(self.dtype, right, left)
+        # Padding repeats a point, since k need not be finite at 0, and gives it no weight.
+        rows = _tiles(self.x, "edge"), _tiles(left.astype(dtype), "constant")
+        cols = _tiles(self._right, "edge"), _tiles(right.astype(dtype), "constant")
+
+        @jax.checkpoint
+        def products(row: tuple[Array, Array], col: tuple[Array, Array]) -> tuple[Array, Array]:
+            tile = jax.vmap(jax.vmap(self.function, (None, 0)), (0, None))(row[0], col[0])
+            return matmul(tile, col[1]), matmul(row[1].T.conj(), tile).T.conj()
+
+        def strip(adjoint: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
+            def step(direct: Array, col: tuple[Array, Array]) -> tuple[Array, Array]:
+                terms = products(row, col)
+                return direct + terms[0], terms[1]
+
+            direct, terms = jax.lax.scan(
+                step, jnp.zeros((len(row[0]), right.shape[1]), dtype), cols
+            )
+            return adjoint + terms, direct
+
+        adjoint = jnp.zeros((*cols[0].shape[:2], left.shape[1]), dtype)
+        adjoint, direct = jax.lax.scan(strip, adjoint, rows)
+        height, width = self.shape
+        return jax.lax.collapse(direct, 0, 2)[:height], jax.lax.collapse(adjoint, 0, 2)[:width]
+
+
+def _tiles(array: Array, padding: str) -> Array:
+    """The first axis cut into equal pieces of at most `_TILE`."""
+    count = -(-len(array) // _TILE)
+    size = -(-len(array) // count)
+    widths = [(0, count * size - len(array))] + [(0, 0)] * (array.ndim - 1)
+    return jnp.pad(array, widths, padding).reshape(count, size, *array.shape[1:])
