@@ -1,4 +1,4 @@
-"""The sparse operator, and its form inside a loop."""
+"""The sparse operator, and what it knows."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from jax.typing import ArrayLike
 from jaxspec import operators
 from jaxspec.operators.base import AbstractOperator, Preconditioner, floating
 from jaxspec.operators.sparse.formats import read
-from jaxspec.operators.sparse.layouts import layout
 from jaxspec.operators.sparse.pattern import Pattern, constant, take, union
+from jaxspec.operators.sparse.product import Packed, pack
 
 
 class Sparse(AbstractOperator):
@@ -52,7 +52,7 @@ class Sparse(AbstractOperator):
         return Sparse((data, self.pattern))
 
     def matmat(self, block: Array) -> Array:
-        return _product(self.pattern, layout(self.pattern).pack(self.values), block)
+        return pack(self.pattern, self.values).matmat(block)
 
     def rmatmat(self, block: Array) -> Array:
         return self.H.matmat(block)
@@ -92,9 +92,7 @@ class Sparse(AbstractOperator):
 
     def staged(self) -> Packed:
         adjoint = self.H
-        return Packed(
-            self._packed(), self.pattern, Packed(adjoint._packed(), adjoint.pattern, None)
-        )
+        return pack(self.pattern, self.values, pack(adjoint.pattern, adjoint.values))
 
     def symmetrized(self) -> AbstractOperator:
         if self.pattern.transposed[0] != self.pattern:
@@ -119,9 +117,6 @@ class Sparse(AbstractOperator):
     def _coordinates(self) -> tuple[Array, Array]:
         return constant(self.pattern.rows), constant(self.pattern.columns)
 
-    def _packed(self) -> Any:
-        return layout(self.pattern).pack(self.values)
-
 
 class Hermitian(Sparse):
     """A sparse matrix that is taken to be its own adjoint, and so is packed only once."""
@@ -131,37 +126,10 @@ class Hermitian(Sparse):
         return self
 
     def staged(self) -> Packed:
-        return Packed(self._packed(), self.pattern, None)
+        return pack(self.pattern, self.values)
 
     def symmetrized(self) -> Hermitian:
         return self
-
-
-class Packed(AbstractOperator):
-    """Nonzeros in the layout of their product. Without an `adjoint`, the matrix is Hermitian."""
-
-    entries: Any
-    pattern: Pattern = eqx.field(static=True)
-    adjoint: Packed | None
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.pattern.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return jax.tree.leaves(self.entries)[0].dtype
-
-    def matmat(self, block: Array) -> Array:
-        return _product(self.pattern, self.entries, block)
-
-    def rmatmat(self, block: Array) -> Array:
-        return (self.adjoint or self).matmat(block)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _product(pattern: Pattern, entries: Any, block: Array) -> Array:
-    return layout(pattern).product(entries, block)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

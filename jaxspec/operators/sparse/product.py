@@ -1,0 +1,178 @@
+"""The product of packed nonzeros with a block, as a JAX primitive.
+
+It is a primitive for the sake of one rule. The derivative in the nonzeros is a dot product for each
+of them, and the one that JAX derives by itself stores a row of the block for each.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxspec.operators.base import AbstractOperator
+from jaxspec.operators.sparse.layout import Tier, layout
+from jaxspec.operators.sparse.pattern import Pattern, constant
+
+Tables = tuple[Array, ...]
+
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+# XLA splits a longer sum into stages, and stores the terms.
+_LONGEST_FUSED_SUM = 32
+
+
+class Packed(AbstractOperator):
+    """The nonzeros in one table for each tier. Without an `adjoint`, the matrix is Hermitian.
+
+    The indices are leaves, so that all loops share them: XLA compiles a constant anew in each.
+    """
+
+    tables: Tables
+    tiers: tuple[Tier, ...]
+    shape: tuple[int, int] = eqx.field(static=True)
+    adjoint: Packed | None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.tables[0].dtype
+
+    def matmat(self, block: Array) -> Array:
+        if block.ndim != 2 or len(block) != self.shape[1]:
+            raise ValueError(f"Cannot multiply shapes {self.shape} and {block.shape}.")
+        dtype = jnp.result_type(self.dtype, block)
+        if not self.tiers:
+            return jnp.zeros((self.shape[0], block.shape[1]), dtype)
+        tables = tuple(table.astype(dtype) for table in self.tables)
+        return _bind(tables, block.astype(dtype), self.tiers)
+
+    def rmatmat(self, block: Array) -> Array:
+        return (self.adjoint or self).matmat(block)
+
+
+def pack(pattern: Pattern, values: Array, adjoint: Packed | None = None) -> Packed:
+    """Nonzeros in CSR order, moved into the tables of their pattern's layout."""
+    if pattern.size == 0:
+        return Packed((values,), (), pattern.shape, adjoint)
+    tiers, spans = jax.tree.map(constant, layout(pattern))
+    tables = []
+    for tier, (starts, ends) in zip(tiers, spans, strict=True):
+        slots = starts[:, None] + lax.broadcasted_iota("int32", tier.columns.shape, 1)
+        entries = values.at[slots].get(mode="clip", wrap_negative_indices=False)
+        tables.append(jnp.where(slots < ends[:, None], entries, 0))
+    return Packed(tuple(tables), tiers, pattern.shape, adjoint)
+
+
+def _multiply(tables: Tables, block: Array, tiers: Sequence[Tier]) -> Array:
+    """y_i = Σ_k a_ik x_{columns[i, k]} in each tier, added up from the last tier to the first."""
+    sums = [
+        functools.reduce(
+            jnp.add,
+            (table[:, k, None] * _lines(block, tier.columns[:, k]) for k in range(table.shape[1])),
+        )
+        for table, tier in zip(tables, tiers, strict=True)
+    ]
+    total = sums.pop()
+    for tier in reversed(tiers[1:]):
+        if tier.links is None:
+            total = sums.pop().at[tier.targets].add(total, indices_are_sorted=True, **_IN_BOUNDS)
+        else:
+            total = sums.pop() + _lines(_stored(total), tier.links)
+    return total
+
+
+def _stored(lines: Array) -> Array:
+    """`lines`, computed once. XLA would otherwise recompute a line for each row that reads it.
+
+    It fuses across `optimization_barrier` on a CPU, but not across a scatter to several places.
+    """
+    return lines.at[jnp.full(2, len(lines) - 1)].add(0, **_IN_BOUNDS)
+
+
+def _sample(left: Array, block: Array, tier: Tier) -> Array:
+    """The entries of left @ block.T at the slots of a tier."""
+    left = left if tier.rows is None else _lines(left, tier.rows)
+
+    def add(total: Array, start: Any, count: int) -> Array:
+        x, y = (lax.dynamic_slice_in_dim(part, start, count, axis=1) for part in (block, left))
+        terms = y[:, None] * _lines(x, tier.columns)
+        # On a CPU, XLA stores the terms of a plain sum, to hand them to a library. This it fuses.
+        return total + lax.reduce(terms, terms.dtype.type(0), lambda a, b: a - (-b), (2,))
+
+    total, count = jnp.zeros(tier.columns.shape, block.dtype), block.shape[1]
+    if count <= _LONGEST_FUSED_SUM:
+        return add(total, 0, count)
+    chunks, rest = divmod(count, _LONGEST_FUSED_SUM)
+    starts = jnp.arange(chunks) * _LONGEST_FUSED_SUM
+    total, _ = lax.scan(lambda t, start: (add(t, start, _LONGEST_FUSED_SUM), None), total, starts)
+    return add(total, count - rest, rest)
+
+
+def _lines(block: Array, indices: Array) -> Array:
+    return block.at[indices].get(**_IN_BOUNDS)
+
+
+def _bind(tables: Tables, block: Array, tiers: Sequence[Tier]) -> Array:
+    operands, tree = jax.tree.flatten((tables, block, tiers))
+    return _primitive.bind(*operands, tree=tree)
+
+
+def _evaluate(*operands: Array, tree: Any) -> Array:
+    return _multiply(*tree.unflatten(operands))
+
+
+def _abstract(*operands: Any, tree: Any) -> Any:
+    tables, block, _ = tree.unflatten(operands)
+    return block.update(shape=(tables[0].shape[0], block.shape[1]), weak_type=False)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> tuple[Array, Array]:
+    tables, block, tiers = tree.unflatten(primals)
+    tables_dot, block_dot, _ = tree.unflatten(tangents)
+    terms = []
+    if not all(isinstance(table, ad.Zero) for table in tables_dot):
+        terms.append(_bind(tuple(map(ad.instantiate_zeros, tables_dot)), block, tiers))
+    if not isinstance(block_dot, ad.Zero):
+        terms.append(_bind(tables, block_dot, tiers))
+    return _bind(tables, block, tiers), functools.reduce(jnp.add, terms)
+
+
+def _transpose(cotangent: Any, *operands: Any, tree: Any) -> list[Array | None]:
+    tables, block, tiers = tree.unflatten(operands)
+    cotangent = ad.instantiate_zeros(cotangent)
+    results: list[Array | None] = [None] * len(operands)
+    if ad.is_undefined_primal(block):
+        transpose = jax.linear_transpose(lambda x: _multiply(tables, x, tiers), block.aval)
+        results[len(tables)] = transpose(cotangent)[0]
+        return results
+    for index, (table, tier) in enumerate(zip(tables, tiers, strict=True)):
+        if ad.is_undefined_primal(table):
+            results[index] = _sample(cotangent, block, tier)
+    return results
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[Any], *, tree: Any) -> tuple[Array, int]:
+    tables, block, tiers = tree.unflatten(operands)
+    table_axes, block_axis, _ = tree.unflatten(axes)
+    if any(axis is not None for axis in table_axes):
+        return jax.vmap(functools.partial(_evaluate, tree=tree), tuple(axes))(*operands), 0
+    # A batch of blocks is one wider block.
+    block = jnp.moveaxis(block, block_axis, 1)
+    image = _bind(tables, lax.collapse(block, 1), tiers)
+    return image.reshape(len(image), *block.shape[1:]), 1
+
+
+_primitive = Primitive("sparse_product")
+_primitive.def_impl(jax.jit(_evaluate, static_argnames="tree"))
+_primitive.def_abstract_eval(_abstract)
+mlir.register_lowering(_primitive, mlir.lower_fun(_evaluate, multiple_results=False))
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
+batching.primitive_batchers[_primitive] = _batch
