@@ -364,3 +364,25 @@ def test_curvature_of_a_model(make):
 def test_bad_input_is_explained(build, message):
     with pytest.raises((ValueError, TypeError, IndexError), match=message):
         build()
+
+
+@pytest.mark.parametrize("dimension", [3, 20, 40])
+def test_sums_over_coordinates_keep_their_values_and_derivatives(dimension):
+    points = jnp.asarray(np.resize(G, (3, dimension)) / dimension**0.5)
+
+    def k(scales):
+        def entry(a, b):
+            gap = (a - b) * scales[:1]
+            terms = jnp.linalg.norm(gap + scales), gap @ b, a @ b, jnp.sum(jnp.tanh(gap) ** 2 / 2)
+            return sum(map(jnp.sin, terms)) + jnp.sum(a > b) + jnp.sum(gap[:, None] * gap[None])
+
+        return entry
+
+    def run(matrix):
+        return jax.jit(jax.value_and_grad(lambda *args: jnp.sum(matrix(*args) ** 3), (0, 1)))(
+            points[0], points
+        )
+
+    actual = run(lambda scales, x: ops.Kernel(k(scales), x).to_dense())
+    expected = run(lambda scales, x: pairwise(k(scales), x, x))
+    jax.tree.map(np.testing.assert_allclose, actual, expected)

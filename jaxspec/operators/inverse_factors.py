@@ -20,6 +20,7 @@ from jaxspec.operators.diagonal import Rescaled
 from jaxspec.operators.preconditioners import (
     LowRankUpdate,
     jacobi,
+    log_product,
     lower_inverse,
     scalings,
     switched,
@@ -32,17 +33,18 @@ _TILE = (256, 2048)
 def vecchia(operator: AbstractOperator, key: Array) -> Preconditioner | None:
     """P = UUᴴ + (VᴴV)⁻¹, for a matrix whose entries can be looked up.
 
-    U is Nyström's factor from random columns and one product, and takes the long-range part of a kernel.
-    V is a sparse inverse factor of what remains, on each row's most correlated predecessors in a
-    random order. The cost is about two wide products. Unless the eigenvalues vary enough
-    to repay that, the work is skipped at run time and the result is Jacobi scaling.
+    U is Nyström's factor from random columns, and takes the long-range part of a kernel. V is a
+    sparse inverse factor of what remains, on each row's most correlated predecessors in a random
+    order. The cost is that of one or two wide products. Unless the eigenvalues vary enough to repay
+    it, the work is skipped at run time and the result is Jacobi scaling.
     """
     size = operator.shape[0]
     rank = min(size // 8, int(2.56 * math.sqrt(size)), 2**25 // max(size, 1))
     if rank < 4:
         return jacobi(operator)
     order = jax.random.permutation(key, size).astype(jnp.int32)
-    scaling, gentle = scalings(_entries(operator, jnp.arange(size), jnp.arange(size)))
+    entries = _entries(operator, jnp.arange(size), jnp.arange(size))
+    scaling, gentle = scalings(entries)
     sample = _entries(operator, order[:rank, None], order[None, :])
     weights = gentle[order]
 
@@ -50,11 +52,15 @@ def vecchia(operator: AbstractOperator, key: Array) -> Preconditioner | None:
         def scaled(rows: Array, cols: Array) -> Array:
             return weights[rows] * _entries(operator, order[rows], order[cols]) * weights[cols]
 
-        diagonal = scaled(jnp.arange(size), jnp.arange(size)).real
+        diagonal = (entries[order] * weights * weights).real
         place = _inverse(order)
         rough, shift = _low_rank(weights[:rank, None] * sample * weights[None, :], diagonal)
-        low_rank = _refined(Rescaled(operator, gentle), rough[place], shift)
-        sparse, logdet = _residual_factor(scaled, low_rank[order], diagonal)
+        low_rank = jax.lax.cond(
+            _Residual(scaled, diagonal, rough).is_local(),
+            lambda: rough[place],
+            lambda: _refined(Rescaled(operator, gentle), rough[place], shift),
+        )
+        sparse, logdet = _Residual(scaled, diagonal, low_rank[order]).inverse_factor()
         sparse = RowSparse(sparse.weights[:, place], order[sparse.columns[:, place]])
         update = _inverse_root(sparse.matmat(low_rank))
         return Product(update, sparse), logdet + update.logdet()
@@ -81,7 +87,7 @@ def banded(operator: AbstractOperator, positions: Array) -> Preconditioner:
 
     weights = jax.lax.map(whiten, places, batch_size=64)
     pivots = jnp.diagonal(weights, width, 1, 2).real
-    return Preconditioner(BlockBidiagonal(weights, order), -2 * jnp.log(pivots).sum(axis=1).sum())
+    return Preconditioner(BlockBidiagonal(weights, order), -2 * log_product(pivots.ravel()[:size]))
 
 
 def _entries(operator: AbstractOperator, rows: Array, cols: Array) -> Array:
@@ -121,7 +127,8 @@ def _low_rank(sample: Array, diagonal: Array) -> tuple[Array, Array]:
 def _refined(operator: AbstractOperator, rough: Array, shift: Array) -> Array:
     """Nyström's factor of A − sI on the range of `rough`: one step of the power method.
 
-    Columns alone leave traces of the leading eigenvectors, which a sparse factor overestimates.
+    Columns alone leave traces of the leading eigenvectors, which a sparse factor overestimates
+    when its neighbors are too few. But the step spreads the residual, so it harms a local one.
     """
     basis = jnp.linalg.qr(rough)[0]
     image = operator.matmat(basis) - shift * basis
@@ -130,43 +137,65 @@ def _refined(operator: AbstractOperator, rough: Array, shift: Array) -> Array:
     return jnp.where(jnp.isfinite(root).all(), refined, rough)
 
 
-def _residual_factor(
-    entries: Callable[[Array, Array], Array], low_rank: Array, diagonal: Array
-) -> tuple[RowSparse, Array]:
-    """A lower triangular V that whitens A − UUᴴ, and log det V."""
-    size = len(low_rank)
-    neighbors = min(32, max(8, size // 128))
-    height, width = (min(size, each) for each in _TILE)
-    variance = abs(diagonal - jnp.sum(abs(low_rank) ** 2, axis=1))
-    relevance = jax.lax.rsqrt(variance + jnp.finfo(variance.dtype).eps * diagonal)
+class _Residual:
+    """R = A − UUᴴ, with its rows already in the order of conditioning."""
 
-    def residual(rows: Array, cols: Array) -> Array:
-        explained = matmul(low_rank[rows], low_rank[cols].T.conj())
-        return entries(rows[:, None], cols[None, :]) - explained
+    def __init__(
+        self, entries: Callable[[Array, Array], Array], diagonal: Array, low_rank: Array
+    ) -> None:
+        self.entries, self.low_rank, self.size = entries, low_rank, len(low_rank)
+        self.neighbors = min(32, max(8, self.size // 128))
+        variance = abs(diagonal - jnp.sum(abs(low_rank) ** 2, axis=1))
+        self.scaling = jax.lax.rsqrt(variance + jnp.finfo(variance.dtype).eps * diagonal)
 
-    def strip(rows: Array) -> tuple[Array, Array]:
+    def block(self, rows: Array, cols: Array) -> Array:
+        """R[rows][:, cols]."""
+        explained = matmul(self.low_rank[rows], self.low_rank[cols].T.conj())
+        return self.entries(rows[:, None], cols[None, :]) - explained
+
+    def scores(self, rows: Array, cols: Array) -> Array:
+        """|r_ij| / √r_jj, in float32 because XLA's fast selection is for nothing else."""
+        return (abs(self.block(rows, cols)) * self.scaling[None, cols]).astype(jnp.float32)
+
+    def is_local(self) -> Array:
+        """Whether the neighbors of a typical row hold most of its squared correlations."""
+        split = self.size - min(64, self.size // 2)
+        squares = self.scores(jnp.arange(split, self.size), jnp.arange(split)) ** 2
+        held = jnp.sum(jax.lax.top_k(squares, self.neighbors)[0], axis=1)
+        return jnp.mean(held / (jnp.sum(squares, axis=1) + jnp.finfo(jnp.float32).tiny)) > 0.5
+
+    def nearest(self, rows: Array) -> Array:
+        """The predecessors with the highest scores, or −1 where there are too few."""
+        count, width = self.neighbors, min(self.size, _TILE[1])
+
         def search(tile: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
             start = (tile * width).astype(jnp.int32)
-            cols = jnp.minimum(start + jnp.arange(width, dtype=jnp.int32), size - 1)
-            # XLA's fast selection is for float32 alone.
-            scores = (abs(residual(rows, cols)) * relevance[None, cols]).astype(jnp.float32)
-            scores = jnp.where(cols[None, :] < rows[:, None], scores, -1)
-            scores, places = jax.lax.top_k(jnp.hstack([best[0], scores]), neighbors)
+            cols = jnp.minimum(start + jnp.arange(width, dtype=jnp.int32), self.size - 1)
+            scores = jnp.where(cols[None, :] < rows[:, None], self.scores(rows, cols), -1)
+            scores, places = jax.lax.top_k(jnp.hstack([best[0], scores]), count)
             kept = jnp.take_along_axis(best[1], places, axis=1, mode="clip")
-            return scores, jnp.where(places < neighbors, kept, start + places - neighbors)
+            return scores, jnp.where(places < count, kept, start + places - count)
 
-        nobody = jnp.full((height, neighbors), -1, jnp.int32)
+        nobody = jnp.full((len(rows), count), -1, jnp.int32)
         best = nobody.astype(jnp.float32), nobody
         scores, chosen = jax.lax.fori_loop(0, rows[-1] // width + 1, search, best)
-        present = jnp.hstack([scores >= 0, jnp.ones((height, 1), bool)])
-        columns = jnp.where(present, jnp.hstack([chosen, rows[:, None]]), 0)
-        covariances = jax.vmap(residual)(columns, columns)
-        return jax.vmap(lambda c, p: _last_rows(c, p, 1)[0])(covariances, present), columns
+        return jnp.where(scores >= 0, chosen, -1)
 
-    rows = jnp.minimum(jnp.arange(-(-size // height) * height, dtype=jnp.int32), size - 1)
-    strips = jax.lax.map(strip, rows.reshape(-1, height))
-    weights, columns = (each.reshape(-1, neighbors + 1)[:size].T for each in strips)
-    return RowSparse(weights, columns), jnp.sum(jnp.log(weights[-1].real))
+    def inverse_factor(self) -> tuple[RowSparse, Array]:
+        """A lower triangular V with V R Vᴴ close to the identity, and log det V."""
+
+        def whiten(columns: Array) -> Array:
+            return _last_rows(self.block(columns, columns), columns >= 0, 1)[0]
+
+        def strip(rows: Array) -> tuple[Array, Array]:
+            columns = jnp.hstack([self.nearest(rows), rows[:, None]])
+            return jax.vmap(whiten)(columns), jnp.maximum(columns, 0)
+
+        height = min(self.size, _TILE[0])
+        rows = jnp.arange(-(-self.size // height) * height, dtype=jnp.int32)
+        strips = jax.lax.map(strip, jnp.minimum(rows, self.size - 1).reshape(-1, height))
+        weights, columns = (jax.lax.collapse(each, 0, 2)[: self.size].T for each in strips)
+        return RowSparse(weights, columns), log_product(weights[-1].real)
 
 
 def _inverse_root(factor: Array) -> LowRankUpdate:

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxspec.closures import Closure
 from jaxspec.operators.base import AbstractOperator, floating, matmul
 from jaxspec.operators.dense import Dense
+from jaxspec.operators.unrolling import unrolled
 
 _STORED_BYTES = 2**31
 # A tile stays in a CPU's cache between being computed and being multiplied.
@@ -93,19 +94,21 @@ class Kernel(AbstractOperator):
 
     def to_dense(self) -> Array:
         def row(point: Array) -> Array:
-            return jax.vmap(self.function, (None, 0))(point, self._right)
+            return jax.vmap(self._entry, (None, 0))(point, self._right)
 
-        rows = max(8, _TILE**2 // self.shape[1])
+        # Strips that divide the height leave no remainder, whose joining would copy the matrix.
+        most = min(len(self.x), max(8, _TILE**2 // self.shape[1]))
+        rows = next((k for k in range(most, most // 4, -1) if len(self.x) % k == 0), most)
         return jax.lax.map(jax.checkpoint(row), self.x, batch_size=rows)
 
     def diagonal(self) -> Array:
-        indices = jnp.arange(min(self.shape))
-        return self.entries_at(indices, indices)
+        count = min(self.shape)
+        return jax.vmap(self.function)(self.x[:count], self._right[:count])
 
     def entries_at(self, rows: Array, cols: Array) -> Array:
         # Work that depends on one point alone is then done once for each point.
         def entry(i: Array, j: Array) -> Array:
-            return self.function(self.x[i], self._right[j])
+            return self._entry(self.x[i], self._right[j])
 
         return jnp.vectorize(entry)(rows, cols)
 
@@ -116,6 +119,9 @@ class Kernel(AbstractOperator):
     def _right(self) -> Array:
         return self.x if self.x2 is None else self.x2
 
+    def _entry(self, left: Array, right: Array) -> Array:
+        return unrolled(self.function, left, right)
+
     def _products(self, right: Array, left: Array) -> tuple[Array, Array]:
         """A · right and Aᴴ · left, from one evaluation of each tile."""
         dtype = jnp.result_type(self.dtype, right, left)
@@ -125,7 +131,7 @@ class Kernel(AbstractOperator):
 
         @jax.checkpoint
         def products(row: tuple[Array, Array], col: tuple[Array, Array]) -> tuple[Array, Array]:
-            tile = jax.vmap(jax.vmap(self.function, (None, 0)), (0, None))(row[0], col[0])
+            tile = jax.vmap(jax.vmap(self._entry, (None, 0)), (0, None))(row[0], col[0])
             return matmul(tile, col[1]), matmul(row[1].T.conj(), tile).T.conj()
 
         def strip(adjoint: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:

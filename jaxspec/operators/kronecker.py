@@ -17,6 +17,7 @@ from jaxspec.operators.algebra import Product, if_hermitian
 from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
 from jaxspec.operators.dense import Dense
 from jaxspec.operators.diagonal import Diagonal
+from jaxspec.operators.preconditioners import log_product
 
 # Factors up to this size are diagonalized for the preconditioner.
 _DIAGONALIZED = 2048
@@ -90,7 +91,7 @@ class Kronecker(AbstractOperator):
         # Rounding leaves each basis slightly off unitary, and its determinant counts n/size times.
         volume = sum(len(spectrum) / len(basis) * _log_volume(basis) for basis in bases)
         factor = Product(Diagonal(jax.lax.rsqrt(spectrum)), Kronecker(*map(Dense, bases)))
-        return Preconditioner(factor, jnp.sum(jnp.log(spectrum)) - volume)
+        return Preconditioner(factor, log_product(spectrum) - volume)
 
     def scaled(self, factor: Array) -> Kronecker:
         return Kronecker(self.factors[0].scaled(factor), *self.factors[1:])

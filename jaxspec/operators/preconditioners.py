@@ -23,7 +23,7 @@ def jacobi(operator: AbstractOperator) -> Preconditioner | None:
     if diagonal is None:
         return None
     size = _nonzero(abs(diagonal))
-    return Preconditioner(Diagonal(jax.lax.rsqrt(size)), jnp.sum(jnp.log(size)))
+    return Preconditioner(Diagonal(jax.lax.rsqrt(size)), log_product(size))
 
 
 def nystrom(operator: AbstractOperator, key: Array) -> Preconditioner | None:
@@ -79,8 +79,15 @@ def switched(
     active = wanted & jnp.isfinite(logdet)
     operator = jax.tree.map(lambda leaf: jnp.where(active, leaf, 0), operator)
     scaling = jnp.where(active, scaling, fallback)
-    logdet = jnp.where(active, logdet, 0) + jnp.sum(jnp.log(scaling))
+    logdet = jnp.where(active, logdet, 0) + log_product(scaling)
     return Preconditioner(_ScaledSwitch(_Switch(operator, active), scaling), -2 * logdet)
+
+
+def log_product(values: Array) -> Array:
+    """Σ log values. Centering keeps the round-off from growing with their common scale."""
+    logs = jnp.log(values)
+    center = jnp.sum(logs) / max(logs.size, 1)
+    return logs.size * center + jnp.sum(logs - center)
 
 
 def lower_inverse(root: Array) -> Array:
@@ -162,6 +169,7 @@ class _Switch(Wrapper):
 class _ScaledSwitch(Wrapper):
     """A diagonal scaling followed by a switch."""
 
+    operator: _Switch
     scaling: Array
 
     def matmat(self, block: Array) -> Array:

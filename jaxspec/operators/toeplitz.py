@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner, floating
+from jaxspec.operators.preconditioners import log_product
 
 
 class Toeplitz(AbstractOperator):
@@ -73,7 +76,7 @@ class Toeplitz(AbstractOperator):
 
     def staged(self) -> CirculantCorner:
         size = len(self.column)
-        length = 2 * scipy.fft.next_fast_len(size, real=True)
+        length = 2 * cast(int, scipy.fft.next_fast_len(size, real=True))
         gap = jnp.zeros(length - 2 * size + 1, self.dtype)
         wrapped = jnp.concatenate([self.column, gap, self.column[:0:-1].conj()])
         if jnp.iscomplexobj(wrapped):
@@ -138,4 +141,4 @@ def circulant(column: Array) -> Preconditioner:
     # A circulant is Toeplitz, so it gets a fast transform length whatever the factors of n.
     root = jnp.fft.ifft(jax.lax.rsqrt(spectrum))
     root = root if jnp.iscomplexobj(column) else root.real
-    return Preconditioner(Toeplitz(root), jnp.sum(jnp.log(spectrum)))
+    return Preconditioner(Toeplitz(root), log_product(spectrum))
