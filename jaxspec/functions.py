@@ -1,0 +1,166 @@
+"""The function f of a spectral sum tr f(A), and where it is defined."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from jaxspec.closures import Closure
+from jaxspec.operators import Interval
+
+__all__ = ["SpectralFunction", "exp", "inverse", "log", "power", "xlogx"]
+
+_REAL_LINE = (-math.inf, math.inf)
+_HALF_LINE = (0.0, math.inf)
+
+
+class SpectralFunction(eqx.Module):
+    """A real function of one eigenvalue, written with JAX, that is smooth inside `domain`.
+
+    An end of the domain belongs to it if the function is finite there. A plain callable needs no
+    wrapping unless it has a singularity away from 0: one at 0 is found by evaluating it.
+    """
+
+    fn: Callable[[Array], Array]
+    domain: tuple[float, float] = eqx.field(static=True)
+
+    def __init__(
+        self, fn: Callable[[Array], Array], domain: tuple[float | None, float | None] = _REAL_LINE
+    ) -> None:
+        lower, upper = domain
+        self.fn = fn if isinstance(fn, Partial | eqx.Module) else Partial(fn)
+        self.domain = (
+            -math.inf if lower is None else float(lower),
+            math.inf if upper is None else float(upper),
+        )
+        if not self.domain[0] < self.domain[1]:
+            raise ValueError(f"A domain is (lower, upper) with lower < upper, not {domain}.")
+
+    def __call__(self, x: ArrayLike) -> Array:
+        x = jnp.asarray(x)
+        return jax.vmap(self.fn)(x.ravel()).reshape(x.shape)
+
+    def derivative(self, x: Array) -> Array:
+        """f′ at each entry of x."""
+        return jax.jvp(self, (x,), (jnp.ones_like(x),))[1]
+
+    def support(self, dtype: np.dtype) -> Interval:
+        """The domain, cut at 0 if the function has a pole there or is undefined on one side."""
+        lower, upper = (jnp.asarray(end, dtype) for end in self.domain)
+        if self.domain != _REAL_LINE:
+            return Interval(lower, upper)
+        left, middle, right = self(jnp.array([-1, 0, 1], dtype) * jnp.finfo(dtype).eps)
+        negative = jnp.isnan(right) & ~jnp.isnan(left)
+        positive = ~jnp.isnan(right) & (jnp.isnan(left) | jnp.isinf(middle) & jnp.isfinite(right))
+        return Interval(jnp.where(positive, 0, lower), jnp.where(negative, 0, upper))
+
+    def below(self, upper: Array) -> SpectralFunction:
+        """The function to sum, once the spectrum is known to end at `upper`."""
+        return self
+
+    def traced(self, dtype: np.dtype) -> SpectralFunction:
+        """The same function for one dtype, with all that it closes over as pytree leaves."""
+
+        def scalar(x: Array) -> Array:
+            y = jnp.asarray(self.fn(x))
+            if y.shape != () or jnp.iscomplexobj(y):
+                raise TypeError(
+                    f"f must map a real scalar to a real scalar, but it returned {y.dtype} of "
+                    f"shape {y.shape}. Use jax.vmap for several functions, or for real and "
+                    "imaginary parts."
+                )
+            return y.astype(dtype)
+
+        return SpectralFunction(Closure(scalar, jax.ShapeDtypeStruct((), dtype)), self.domain)
+
+    # Two functions survive the congruence A → W A Wᴴ, so only they can be preconditioned.
+    is_log: ClassVar[bool] = False
+    is_inverse: ClassVar[bool] = False
+
+
+class _BuiltIn(SpectralFunction):
+    """A function whose parameters are leaves already, so that calls need not trace it."""
+
+    def support(self, dtype: np.dtype) -> Interval:
+        return Interval(*(jnp.asarray(end, dtype) for end in self.domain))
+
+    def traced(self, dtype: np.dtype) -> SpectralFunction:
+        return jax.tree.map(lambda parameter: jnp.asarray(parameter, dtype), self)
+
+
+class _Log(_BuiltIn):
+    is_log: ClassVar[bool] = True
+
+
+class _Inverse(_BuiltIn):
+    is_inverse: ClassVar[bool] = True
+
+
+class _RelativeExp(_BuiltIn):
+    def below(self, upper: Array) -> SpectralFunction:
+        return _BuiltIn(Partial(_exp_from, upper))
+
+
+def _exp_from(origin: Array, x: Array) -> Array:
+    return jnp.exp(x - origin)
+
+
+def _power(p: Array, x: Array) -> Array:
+    return x**p
+
+
+def _xlogx(x: Array) -> Array:
+    return x * jnp.log(jnp.where(x == 0, 1, x))
+
+
+class _IntegerPower(eqx.Module):
+    p: int = eqx.field(static=True)
+
+    def __call__(self, x: Array) -> Array:
+        return x**self.p
+
+
+log: SpectralFunction = _Log(jnp.log, _HALF_LINE)
+"""log x, for x > 0."""
+
+inverse: SpectralFunction = _Inverse(jnp.reciprocal, _HALF_LINE)
+"""1/x, for x > 0."""
+
+exp: SpectralFunction = _BuiltIn(jnp.exp)
+"""eˣ."""
+
+xlogx: SpectralFunction = _BuiltIn(_xlogx, _HALF_LINE)
+"""x log x, for x ≥ 0."""
+
+relative_exp: SpectralFunction = _RelativeExp(jnp.exp)
+"""exp(x − b), where b is the upper bound that the estimate reports: it cannot overflow."""
+
+
+def power(p: ArrayLike) -> SpectralFunction:
+    """xᵖ, differentiable in p: for x ≥ 0, or for any x if p is a whole Python number ≥ 0."""
+    if np.ndim(p) != 0:
+        raise ValueError(f"The power is a scalar, not shape {np.shape(p)}. Use jax.vmap for many.")
+    if isinstance(p, int | float | np.number) and float(p).is_integer() and float(p) >= -1:
+        return inverse if p == -1 else _BuiltIn(_IntegerPower(int(p)))
+    return _BuiltIn(Partial(_power, p), _HALF_LINE)
+
+
+def as_function(f: Callable[[Array], Array], dtype: np.dtype) -> SpectralFunction:
+    """Any callable as a function that can be an argument of `jit`."""
+    if not callable(f):
+        raise TypeError(
+            f"The function comes first, as in spectral_sum(jnp.tanh, A), not {type(f).__name__}."
+        )
+    for plain, known in ((jnp.log, log), (jnp.reciprocal, inverse), (jnp.exp, exp)):
+        if f is plain:
+            return known
+    return (f if isinstance(f, SpectralFunction) else SpectralFunction(f)).traced(dtype)

@@ -1,0 +1,81 @@
+"""The three-term recurrence w₀ = v, w₁ = Ãv, w_{j+1} = 2Ãw_j − w_{j−1}, so that w_j = T_j(Ã)v."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxspec.operators import AbstractOperator, Interval
+
+State = TypeVar("State")
+
+STRIDE = 2
+"""Steps in each pass of the loop. After two, each block is back in its own buffer, uncopied."""
+
+
+class Mapped(NamedTuple):
+    """2Ã = slope · A + offset · I, where Ã has its spectrum in [−1, 1]."""
+
+    operator: AbstractOperator
+    slope: Array
+    offset: Array
+
+    @classmethod
+    def of(cls, operator: AbstractOperator, interval: Interval) -> Mapped:
+        """The map that sends `interval` to [−1, 1]."""
+        width = interval.upper - interval.lower
+        return cls(operator, 4 / width, -2 * ((interval.upper + interval.lower) / width))
+
+    def step(self, index: Array, image: Array, current: Array, other: Array, after: Array) -> Array:
+        """One neighbor of w_j = `current` from the `other`, given `image` = A w_j.
+
+        The step waits for `after`. Without that order, XLA copies a block that is still to be read.
+        """
+        gain = self.gain(index)
+        return gain * self.slope * image + (gain * self.offset + 0 * after) * current - other
+
+    def gain(self, index: Array) -> Array:
+        """½ at the first step, which has no factor 2 and no w₋₁."""
+        return jnp.where(index == 0, 0.5, 1).astype(self.slope.dtype)
+
+
+class End(NamedTuple):
+    """Where a sweep stopped: all that is needed to run it backwards."""
+
+    steps: Array
+    previous: Array
+    current: Array
+
+
+def sweep(
+    mapped: Mapped,
+    block: Array,
+    observe: Callable[[State, Array, Array, Array], tuple[State, Array]],
+    proceed: Callable[[State, Array], Array],
+    state: State,
+) -> tuple[State, End]:
+    """Run the recurrence, `STRIDE` steps at a time, for as long as `proceed(state, steps)`.
+
+    `observe(state, j, w_j, w_{j+1})` returns the next state, and a scalar that it computed from w_j.
+    """
+
+    def step(carry: tuple[State, End, Array], _: None) -> tuple[tuple[State, End, Array], None]:
+        state, (index, previous, current), after = carry
+        following = mapped.step(index, mapped.operator.matmat(current), current, previous, after)
+        state, after = observe(state, index, current, following)
+        return (state, End(index + 1, current, following), after), None
+
+    def stride(carry: tuple[State, End]) -> tuple[State, End]:
+        start = (*carry, jnp.zeros_like(mapped.slope))
+        return lax.scan(step, start, length=STRIDE, unroll=True)[0][:2]
+
+    start = End(jnp.int32(0), jnp.zeros_like(block), block)
+    return lax.while_loop(lambda carry: proceed(carry[0], carry[1].steps), stride, (state, start))
+
+
+def inner(left: Array, right: Array) -> Array:
+    """Re xᴴy for each pair of columns."""
+    return jnp.sum((left.conj() * right).real, axis=0)

@@ -1,0 +1,170 @@
+"""From probes to an estimate of the trace, with its error bar."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxspec.methods.chebyshev import control
+from jaxspec.methods.chebyshev.frame import Frame
+from jaxspec.methods.chebyshev.moments import Run, moments
+from jaxspec.methods.chebyshev.truncation import UNDECIDED, Plan
+from jaxspec.methods.derivatives import constant
+from jaxspec.operators.base import matmul
+from jaxspec.probes import Colored
+
+
+class Sampler(NamedTuple):
+    """The columns to run: probes, projected off a basis, and then that basis."""
+
+    probes: Colored
+    key: Array
+    basis: Array | None
+    deflating: Array
+    scaling: Array | None
+    """Multiplies the rows of every column, for tr diag(scaling) f(A) diag(scaling)."""
+    chunk: int
+
+
+class Samples(NamedTuple):
+    """What is kept of the moments. The last axis of the first three runs over columns."""
+
+    sums: Array
+    """Σ_j (b_j / S_j) μ_j."""
+    low_moments: Array
+    """μ₀ to μ₄."""
+    correlations: Array
+    """vᴴ f(A) T_k(Ã) v for k = 0, 1, 2."""
+    traces: Array
+    """The estimate of tr T_j(Ã) for each j."""
+    run: Run
+
+
+def sample(frame: Frame, plan: Plan, sampler: Sampler) -> Samples:
+    """Run every column, `chunk` at a time. The first block settles the degree for all."""
+    probes, key, basis, deflating, scaling, chunk = sampler
+    rows, dtype = frame.mapped.operator.shape[0], frame.mapped.operator.dtype
+    width = min(chunk, probes.size)
+    probe_blocks = -(-probes.size // width)
+    deflated = 0 if basis is None else basis.shape[1]
+    blocks = probe_blocks + -(-deflated // width)
+
+    def columns(index: Array) -> Array:
+        def draw() -> Array:
+            return probes.block(key, rows, dtype, index * width, width)
+
+        if basis is None:
+            return draw()
+
+        def projected() -> Array:
+            block = draw()
+            return block - matmul(basis, matmul(basis.T.conj(), block))
+
+        def of_basis() -> Array:
+            padded = jnp.pad(basis, ((0, 0), (0, -deflated % width)))
+            return lax.dynamic_slice_in_dim(padded, (index - probe_blocks) * width, width, axis=1)
+
+        branch = jnp.where(index < probe_blocks, deflating.astype(int), 2)
+        return lax.switch(branch, [draw, projected, of_basis])
+
+    def run_block(sure: Array, index: Array) -> tuple[Array, Samples]:
+        block = columns(index) if scaling is None else scaling[:, None] * columns(index)
+        is_probe = index < probe_blocks
+        own = plan._replace(sure=sure, most=jnp.where(is_probe | deflating, plan.most, 0))
+        found, run = moments(frame.mapped, block, own, frame.rounding, probes.repeats, probes.size)
+        weights = frame.series.coefficients * plan.multipliers(run.sure, run.reached)
+        seen = lax.stop_gradient(found)
+        known_terms = jnp.where(jnp.arange(len(found)) <= run.reached - 2, plan.coefficients, 0)
+        correlations = matmul(control.products_with_low_degrees(known_terms), seen)
+        traces = seen.sum(axis=1) / jnp.where(is_probe, probes.repeats, 1).astype(seen.dtype)
+        return run.sure, Samples(matmul(weights, found), found[:5], correlations, traces, run)
+
+    if blocks == 1:
+        return run_block(plan.sure, jnp.int32(0))[1]
+    # Without this, a gradient would hold the last two blocks of every chunk at once.
+    body = jax.checkpoint(run_block) if probe_blocks > 1 else run_block
+    _, each = lax.scan(body, plan.sure, jnp.arange(blocks, dtype=jnp.int32))
+
+    def joined(parts: Array) -> Array:
+        flat = jnp.moveaxis(parts, 0, -2).reshape(*parts.shape[1:-1], -1)
+        return jnp.concatenate([flat[..., : probes.size], flat[..., probe_blocks * width :]], -1)
+
+    escape = each.run.escape[jnp.argmax(each.run.escape != 0)]
+    run = Run(each.run.sure[0], each.run.reached[0], escape)
+    return Samples(*map(joined, each[:3]), each.traces.sum(axis=0), run)
+
+
+def fitted_weights(samples: Samples, probes: Colored, known: Array) -> Array:
+    """β for each repeat, of shape (3, repeats), fitted on the other repeats to avoid bias."""
+
+    def others(values: Array) -> Array:
+        own = _by_repeat(lax.stop_gradient(values), probes)
+        return own.sum(axis=1, keepdims=True) - own
+
+    return control.fit(others(samples.low_moments), others(samples.correlations), known)
+
+
+def average(samples: Samples, probes: Colored, beta: Array, means: Array) -> tuple[Array, ...]:
+    """The estimate, the standard error of its probe noise, and that error's degrees of freedom."""
+    low = samples.low_moments[:3]
+    misses = _by_repeat(low, probes) + (low[:, probes.size :].sum(axis=1) - means)[:, None]
+    value = (
+        jnp.sum(samples.sums[: probes.size]) - jnp.sum(beta * misses)
+    ) / probes.repeats + jnp.sum(samples.sums[probes.size :])
+
+    common = beta.mean(axis=1, keepdims=True)
+    residuals = lax.stop_gradient(samples.sums - jnp.sum(common * low, axis=0))[: probes.size]
+    disagreement = lax.stop_gradient(jnp.sum((beta - common) * misses)) / probes.repeats
+    unit = jnp.maximum(jnp.max(abs(residuals)), jnp.finfo(residuals.dtype).tiny)
+    variance, freedom = probes.variance(residuals / unit)
+    return value, jnp.hypot(unit * jnp.sqrt(variance), disagreement), freedom
+
+
+def _by_repeat(values: Array, probes: Colored) -> Array:
+    return values[:, : probes.size].reshape(len(values), probes.count, probes.repeats).sum(axis=1)
+
+
+def truncation(frame: Frame, plan: Plan, samples: Samples) -> tuple[Array, Array]:
+    """A correction for eigenvalues at the lower end, and the size of the error that remains.
+
+    γ eigenvalues at a add γ (−1)ʲ to every moment, and their whole series is known: it is f(a).
+    Summing it exactly spares a state of low rank the noise of its zero eigenvalues. γ comes from
+    moments before the sure degree, so it adds no bias. An explicit law gets no such help.
+    """
+    traces, (sure, reached, _) = samples.traces, samples.run
+    degrees = jnp.arange(len(traces))
+    signs = (1 - 2 * (degrees % 2)).astype(traces.dtype)
+    multipliers = plan.multipliers(sure, reached)
+    window = (degrees > sure // 2) & (degrees <= sure) & (plan.sure == UNDECIDED) & plan.rough
+    at_end = jnp.sum(jnp.where(window, signs * traces, 0)) / jnp.maximum(window.sum(), 1)
+    at_end = jnp.maximum(at_end, 0).astype(traces.dtype)
+    missing = frame.f(frame.enclosure.interval.lower) - jnp.sum(
+        frame.series.coefficients * multipliers * signs
+    )
+    rest = traces - at_end * signs
+    boosted = jnp.sum(jnp.where(multipliers > 0, plan.coefficients * (multipliers - 1) * rest, 0))
+    last = jnp.max(jnp.where(multipliers > 0, degrees, 0))
+    recent = (degrees > 3 * reached // 4 - 2) & (degrees <= reached) & (degrees > 0)
+    level = jnp.max(jnp.where(recent, abs(rest), 0))
+    # Past the last coefficient, a rough series still has a tail, which falls as 1/j or faster.
+    beyond = jnp.where(plan.rough, len(traces) * frame.series.magnitudes[-8:].max(), 0)
+    return at_end * missing, jnp.hypot(boosted, level * (plan.tails[last, 0] + beyond) / 2)
+
+
+def round_off(frame: Frame, plan: Plan, samples: Samples, beta: Array) -> Array:
+    """The error from rounding the sums, and from rounding A, which moves its spectrum by ε‖A‖."""
+    traces, dtype = samples.traces, samples.traces.dtype
+    epsilon, rows = jnp.finfo(dtype).eps, frame.mapped.operator.shape[0]
+    weights = plan.coefficients * plan.multipliers(*samples.run[:2])
+    # tr U_j = 2 (tr T_j + tr T_{j−2} + …), with T₀ counted once.
+    second_kind = lax.cumsum(traces.at[0].multiply(0.5).reshape(-1, 2)).ravel() * 2
+    slope = abs(jnp.sum(jnp.arange(1, len(traces), dtype=dtype) * weights[1:] * second_kind[:-1]))
+    size = jnp.max(abs(jnp.stack(frame.enclosure.interval)))
+    movement = (
+        constant(frame.mapped.slope) / 2 * (epsilon * size / 2 + frame.inspection.noise / rows**0.5)
+    )
+    terms = jnp.sum(abs(weights)) + jnp.sum(abs(beta)) / beta.shape[1]
+    return jnp.hypot(epsilon * traces[0] * terms, movement * slope)

@@ -1,0 +1,109 @@
+"""The preconditions that all methods share."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspec.functions import SpectralFunction
+from jaxspec.methods.status import Status, first_failure
+from jaxspec.operators import AbstractOperator, Interval, as_operator
+
+# Rounding moves an eigenvalue by a few ε‖A‖, so one this close to an end may lie on it.
+SLACK = 32
+
+
+class Inspection(NamedTuple):
+    """What one product with random vectors shows."""
+
+    status: Any
+    scale: Array
+    """The root mean square eigenvalue, or 1 for the zero matrix."""
+    noise: Array
+    """The error of a product with a unit vector."""
+
+    def rounding(self, spectrum: Interval) -> Array:
+        """The error of a product, relative to the largest eigenvalue."""
+        size = jnp.maximum(jnp.max(abs(jnp.stack(spectrum))), self.scale)
+        return jnp.maximum(jnp.finfo(size.dtype).eps / 2, 2 * self.noise / size)
+
+
+def inspect(operator: AbstractOperator, key: Array) -> Inspection:
+    """Test that the operator is finite, linear and Hermitian, on Gaussian u and v and their sum.
+
+    A(u + v) − Au − Av measures the round-off, which a preconditioner can amplify, and
+    uᴴAv − (Au)ᴴv measures ‖A − Aᴴ‖_F.
+    """
+    rows, epsilon = operator.shape[0], float(jnp.finfo(operator.dtype).eps)
+    u, v = jax.random.normal(key, (2, rows), operator.dtype)
+    images = operator.matmat(jnp.stack([u, v, u + v], axis=1))
+    largest = jnp.max(abs(images))
+    au, av, both = (images / jnp.where(largest > 0, largest, 1)).T
+    terms = [abs(au) ** 2 + abs(av) ** 2, abs(both - au - av) ** 2, abs(u) ** 2 + abs(v) ** 2]
+    squares, errors, lengths = jnp.sum(jnp.stack(terms), axis=1)
+    noise = jnp.sqrt(errors / (2 * jnp.where(squares > 0, squares, 1)))
+    gap = abs(jnp.sum(u.conj() * av - au.conj() * v))
+    # Data that passed through float32 is Hermitian only to that precision.
+    tolerance = jnp.maximum(max(200 * epsilon, 1e-6), 30 * noise) * jnp.sqrt(squares / 2)
+    scale = largest * jnp.sqrt(squares / lengths)
+    status = first_failure(
+        (~jnp.isfinite(scale), Status.not_finite),
+        (noise > 0.02, Status.not_linear),
+        (gap > tolerance, Status.not_hermitian),
+    )
+    return Inspection(status, jnp.where(scale > 0, scale, 1), noise * scale)
+
+
+def clearance(f: SpectralFunction, hull: Interval) -> tuple[Array, Array]:
+    """How far `hull` is from each end of f's domain, relative to its own size, and whether f is
+    finite at each end."""
+    domain = jnp.stack(f.support(hull.lower.dtype))
+    ends = jnp.stack(hull)
+    size = jnp.max(abs(ends))
+    gaps = (ends - domain) * jnp.array([1, -1], ends.dtype)
+    return gaps / jnp.where(size > 0, size, 1), jnp.isfinite(f(domain)) & jnp.isfinite(domain)
+
+
+def domain_status(f: SpectralFunction, hull: Interval, rounding: Array | float) -> Any:
+    """Whether f suits a spectrum that reaches both ends of `hull`.
+
+    `rounding` is the relative error of a product. Past κ · rounding = ¼, the distance to a
+    singularity is mostly round-off, and so is the gradient.
+    """
+    gaps, closed = clearance(f, hull)
+    outside = gaps < -SLACK * rounding
+    values = f.below(hull.upper)(jnp.clip(jnp.stack(hull), *f.support(gaps.dtype)))
+    return first_failure(
+        (outside[0] & (f.support(gaps.dtype).lower == 0), Status.not_positive),
+        (outside.any(), Status.outside_domain),
+        (jnp.any(~closed & (gaps < 4 * rounding)), Status.ill_conditioned),
+        (jnp.isnan(values).any(), Status.outside_domain),
+        (jnp.isinf(values).any(), Status.overflow),
+    )
+
+
+def as_square(A: Any) -> AbstractOperator:
+    """A as an operator, which must be square."""
+    operator = as_operator(A)
+    if operator.shape[0] != operator.shape[1]:
+        raise ValueError(
+            f"This needs a square Hermitian matrix, not shape {operator.shape}. For the singular "
+            "values of X, use schatten_norm(X, ...) or pass operators.Gram(X)."
+        )
+    return operator
+
+
+def as_key(key: Any) -> Array:
+    """A new-style key, from one of either style."""
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key) and key.shape == ():
+        return key
+    if dtype == jnp.uint32 and key.ndim == 1:
+        return jax.random.wrap_key_data(key)
+    raise TypeError(
+        f"This estimate is random: pass one key, as in key=jax.random.key(0), not {key!r}. "
+        "Use jax.vmap for several."
+    )

@@ -1,0 +1,111 @@
+"""Why a result was refused, and how a refusal reaches the caller."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+from jax.core import Tracer
+
+
+class Status(eqx.Enumeration):
+    """The outcome of a verb. `Status[status]` is its message."""
+
+    ok = "ok"
+    not_finite = (
+        "Non-finite input: the matrix holds a NaN or an infinity, or its products overflow. "
+        "Check the data and the parameters that build it."
+    )
+    not_linear = (
+        "Products with the matrix do not add up: a Matvec is not linear in its vector, or the "
+        "matrix is singular or too ill-conditioned for its dtype. Check the function, add a shift "
+        "with A.shift(s), or use float64."
+    )
+    not_hermitian = (
+        "The matrix is not Hermitian (symmetric). If only one triangle is stored, fill in the "
+        "other; otherwise pass (A + A.T.conj()) / 2, or use schatten_norm for singular values."
+    )
+    not_positive = (
+        "The matrix is not positive definite: it has a negative eigenvalue, outside the domain of "
+        "the function. Add a shift with A.shift(s), or use float64 if rounding made it indefinite."
+    )
+    outside_domain = (
+        "An eigenvalue lies outside the domain of the function, or the function is NaN there. "
+        "Shift or scale the matrix, and check the function's parameters."
+    )
+    overflow = (
+        "The function overflows on the spectrum. For exp use log_trace_exp; otherwise scale the "
+        "matrix or use float64."
+    )
+    ill_conditioned = (
+        "The matrix is singular or too ill-conditioned for its dtype: it is not positive definite "
+        "to working precision. Use float64 (jax.config.update('jax_enable_x64', True)), or add a "
+        "shift with A.shift(s)."
+    )
+    degree_limit = (
+        "The matrix is singular (not positive definite) or too ill-conditioned for max_degree. "
+        "Add a shift with A.shift(s), or use float64 with Chebyshev(max_degree=...) above 12 √κ."
+    )
+    not_smooth = (
+        "The function has a jump, a pole or too sharp a feature inside the spectrum, so its series "
+        "does not converge within max_degree. Smooth it, or raise Chebyshev(max_degree=...)."
+    )
+    below_bounds = (
+        "The spectrum reaches below the lower bound. Reduce the lower bound that was given, or "
+        "leave the bounds out to have them found."
+    )
+    above_bounds = (
+        "The spectrum reaches above the upper bound. Raise the upper bound that was given, or "
+        "leave the bounds out to have them found."
+    )
+    bad_bounds = (
+        "The given bounds are not an interval inside the domain of the function. Tighten them, or "
+        "leave them out to have them found."
+    )
+    round_off = (
+        "Round-off is as large as the result. Use float64 "
+        "(jax.config.update('jax_enable_x64', True))."
+    )
+    tolerance = (
+        "The tolerance was not met within the budget of probes, or it lies below round-off. The "
+        "value and its error bar still hold. Raise max_probes, or give atol for a trace near zero."
+    )
+
+
+class Refusal(RuntimeError):
+    """A verb's precondition failed. Under `jit`, JAX raises its own RuntimeError instead."""
+
+
+def first_failure(*checks: tuple[Any, Any]) -> Any:
+    """The status paired with the first true condition, or `Status.ok`."""
+    status = Status.ok
+    for failed, cause in reversed(checks):
+        status = Status.where(jnp.asarray(failed), cause, status)
+    return status
+
+
+def combined(*statuses: Any) -> Any:
+    """The first of `statuses` that is not ok."""
+    return first_failure(*((status != Status.ok, status) for status in statuses))
+
+
+def poisoned(value: Array, status: Any) -> Array:
+    """`value`, with it and its derivatives NaN if it was refused.
+
+    A product carries the NaN into the gradient, where a `where` would give 0.
+    """
+    usable = (status == Status.ok) | (status == Status.tolerance)
+    return value * jnp.where(usable, 1, jnp.nan).astype(value.dtype)
+
+
+def raising(value: Array, status: Any) -> Array:
+    """`value`, or an error that gives the status's message."""
+    failed = status != Status.ok
+    if isinstance(failed, Tracer):
+        # The gradient needs this factor too, so `jit(grad(...))` cannot drop the check as dead.
+        return value * status.error_if(jnp.ones((), value.dtype), failed)
+    if failed:
+        raise Refusal(Status[status])
+    return value

@@ -1,0 +1,145 @@
+"""Random vectors v whose outer products v vᴴ sum, in the mean, to the identity."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Callable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+__all__ = ["Colored", "Rademacher"]
+
+# Fewer rows leave too few terms in each color for two repeats to estimate its variance.
+_ROWS_FOR_EACH_COLOR = 64
+_MOST_COLORS = 32
+
+
+class Colored(eqx.Module):
+    """`repeats` probes of random signs on each color, zero elsewhere.
+
+    `colors` gives each row an integer from 0. Only pairs of rows of one color add noise, so
+    strongly coupled rows should differ. An error bar needs two repeats. Under `jit`, where the
+    colors may be traced, pass their `count`.
+    """
+
+    colors: Array | None
+    repeats: int = eqx.field(static=True)
+    count: int = eqx.field(static=True)
+
+    def __init__(
+        self, colors: ArrayLike | None, repeats: int = 2, count: int | None = None
+    ) -> None:
+        self.repeats = positive_integer(repeats, "The number of probes")
+        if count is None:
+            labels = np.asarray(colors)
+            if labels.ndim != 1 or labels.dtype.kind not in "iub":
+                raise ValueError("`colors` is a vector with one integer for each row.")
+            distinct, colors = np.unique(labels, return_inverse=True)
+            count = max(len(distinct), 1)
+        self.count = positive_integer(count, "The number of colors")
+        self.colors = None if colors is None else jnp.asarray(colors, jnp.int32) % self.count
+
+    @property
+    def size(self) -> int:
+        """The number of probes."""
+        return self.count * self.repeats
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the estimator should leave out its control variates and deflation."""
+        return False
+
+    def is_exact(self, rows: int) -> bool:
+        """Whether the probes are the columns of the identity."""
+        return self.colors is None and self.count == rows
+
+    def coloring(self, colors: Callable[[int], Array | None], rows: int) -> None:
+        """Nothing: this scheme has its own colors."""
+
+    def resolve(self, rows: int, colors: Array | None) -> Colored:
+        """This scheme, or the columns of the identity if there are no more of those."""
+        if self.colors is not None and self.colors.shape != (rows,):
+            raise ValueError(f"The probes color {len(self.colors)} rows; the matrix has {rows}.")
+        return Colored(None, 1, rows) if rows <= self.size else self
+
+    def block(self, key: Array, rows: int, dtype: np.dtype, first: ArrayLike, width: int) -> Array:
+        """Probes `first` to `first + width`, of shape (rows, width); zero past the last one.
+
+        The repeats of a color are adjacent. A probe depends only on the key and its own number.
+        """
+        color, repeat = jnp.divmod(first + jnp.arange(width, dtype=jnp.int32), self.repeats)
+        colors = jnp.arange(rows) % self.count if self.colors is None else self.colors
+        mask = (colors[:, None] == color[None, :]).astype(dtype)
+        return mask if self.is_exact(rows) else mask * self._signs(key, rows, dtype, repeat)
+
+    def variance(self, samples: Array) -> tuple[Array, Array]:
+        """The variance of Σ samples / repeats, with one sample for each probe, and its degrees of
+        freedom (Welch, 1947)."""
+        if self.repeats == 1:
+            return jnp.full((), jnp.inf, samples.dtype), jnp.ones((), samples.dtype)
+        each = jnp.var(samples.reshape(self.count, self.repeats), axis=1, ddof=1) / self.repeats
+        shares = each / jnp.where(each.sum() > 0, each.sum(), 1)
+        freedom = (self.repeats + 1) / jnp.maximum(jnp.sum(shares**2), 1 / self.count) - 2
+        return each.sum(), jnp.minimum(freedom, self.count * (self.repeats - 1))
+
+    def _signs(self, key: Array, rows: int, dtype: np.dtype, repeat: Array) -> Array:
+        """±1, or the four complex units. One random word serves a row for sixteen repeats."""
+        word, place = jnp.divmod(repeat, 16)
+
+        def draw(index: Array) -> Array:
+            return jax.random.bits(jax.random.fold_in(key, index), (rows,), jnp.uint32)
+
+        if self.repeats <= 16:
+            bits = draw(jnp.int32(0))[:, None]
+        else:
+            words, where = jnp.unique(word, size=math.ceil(len(word) / 16) + 3, return_inverse=True)
+            bits = jax.vmap(draw, out_axes=1)(words)[:, where]
+        bits = bits >> (2 * place).astype(jnp.uint32)[None, :]
+        signs = jnp.where(bits & 1, -1, 1).astype(dtype)
+        return signs * jnp.where(bits & 2, 1j, 1).astype(dtype) if dtype.kind == "c" else signs
+
+
+class Rademacher(Colored):
+    """`count` probes of random signs with no variance reduction: the paper's estimator."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(None, count, 1)
+
+    @property
+    def is_plain(self) -> bool:
+        return True
+
+
+class Budget(eqx.Module):
+    """A number of probes, to be spent on the best scheme that the operator allows."""
+
+    size: int = eqx.field(static=True)
+
+    def __init__(self, size: int) -> None:
+        self.size = positive_integer(size, "The number of probes")
+
+    def coloring(self, colors: Callable[[int], Array | None], rows: int) -> Array | None:
+        """What an operator's method `colors` returns, if coloring would pay."""
+        count = self._count()
+        return colors(count) if count >= 4 and rows >= _ROWS_FOR_EACH_COLOR * count else None
+
+    def resolve(self, rows: int, colors: Array | None) -> Colored:
+        """The scheme for a matrix with `rows` rows and that `coloring`."""
+        count = 1 if colors is None else self._count()
+        return Colored(colors, self.size // count, count).resolve(rows, None)
+
+    def _count(self) -> int:
+        return min(self.size // 2, _MOST_COLORS)
+
+
+def positive_integer(value: object, name: str) -> int:
+    """`value`, which sets a shape, as a Python integer."""
+    if not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise ValueError(f"{name} must be a whole Python number of 1 or more, not {value!r}.")
+    return int(value)
