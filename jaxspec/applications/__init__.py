@@ -1,0 +1,1 @@
+"""Problems posed as operators and spectral sums."""
