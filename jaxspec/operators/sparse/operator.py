@@ -10,13 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec import operators
 from jaxspec.operators.base import AbstractOperator, Preconditioner, floating
+from jaxspec.operators.sparse.coloring import structural_colors, weighted_colors
 from jaxspec.operators.sparse.formats import read
+from jaxspec.operators.sparse.inverse_factor import inverse_factor
 from jaxspec.operators.sparse.pattern import Pattern, constant, take, union
-from jaxspec.operators.sparse.product import Packed, pack
+from jaxspec.operators.sparse.product import Packed, multiply, pack
 
 
 class Sparse(AbstractOperator):
@@ -52,7 +55,7 @@ class Sparse(AbstractOperator):
         return Sparse((data, self.pattern))
 
     def matmat(self, block: Array) -> Array:
-        return pack(self.pattern, self.values).matmat(block)
+        return multiply(pack(self.pattern, self.values), block)
 
     def rmatmat(self, block: Array) -> Array:
         return self.H.matmat(block)
@@ -72,6 +75,18 @@ class Sparse(AbstractOperator):
     def diagonal(self) -> Array:
         return take(self.values, self.pattern.diagonal)
 
+    def entries_at(self, rows: Array, cols: Array) -> Array:
+        rows, cols = jnp.broadcast_arrays(rows, cols)
+        if self.pattern.size == 0:
+            return jnp.zeros(rows.shape, self.dtype)
+        indptr, columns = constant(self.pattern.indptr), constant(self.pattern.columns)
+        place, end = indptr[rows], indptr[rows + 1]
+        # Bisection for the last entry of the row that is not to the right of the column.
+        for bit in reversed(range(int(self.pattern.lengths.max() - 1).bit_length())):
+            ahead = place + (1 << bit)
+            place = jnp.where((ahead < end) & (columns[ahead] <= cols), ahead, place)
+        return jnp.where((place < end) & (columns[place] == cols), self.values[place], 0)
+
     def radii(self) -> Array:
         rows, columns = self._coordinates()
         sizes = jnp.where(rows == columns, 0, abs(self.values))
@@ -86,6 +101,19 @@ class Sparse(AbstractOperator):
         rows, columns = self._coordinates()
         terms = (weights[rows] * self.values * self.values.conj()).real
         return jax.ops.segment_sum(terms, columns, self.shape[1])
+
+    def colors(self, count: int) -> Array | None:
+        if not self.shape[0] == self.shape[1] > 0:
+            return None
+        return constant(structural_colors(self.pattern, count))
+
+    def fitted_colors(self, count: int) -> Array | None:
+        if isinstance(self.values, Tracer) or not self.shape[0] == self.shape[1] > 0:
+            return self.colors(count)
+        return constant(weighted_colors(self.pattern, np.asarray(self.values), count))
+
+    def strong_preconditioner(self, shift: Array | None = None) -> Preconditioner | None:
+        return inverse_factor(self if shift is None else self._shifted(shift), self.pattern)
 
     def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
         return operators.jacobi(self if shift is None else self._shifted(shift))

@@ -27,6 +27,7 @@ class Pattern:
 
     def __init__(self, shape: tuple[int, int], indptr: np.ndarray, columns: np.ndarray) -> None:
         self.shape, self.indptr, self.columns = shape, indptr, columns
+        indptr.flags.writeable = columns.flags.writeable = False
         self.digest = _digest(shape, indptr, columns)
         self.memo: dict[Any, Any] = {}
 
@@ -94,7 +95,7 @@ class Pattern:
         return Pattern.of(self.shape[::-1], flipped.indptr, flipped.indices), flipped.data
 
     def to_scipy(self, values: np.ndarray) -> Any:
-        """A SciPy CSR array that shares these index arrays: do not change it in place."""
+        """A SciPy CSR array that shares these index arrays, which are read-only."""
         return scipy.sparse.csr_array((values, self.columns, self.indptr), shape=self.shape)
 
 

@@ -23,6 +23,7 @@ from jaxspec.operators.sparse.layout import Tier, layout
 from jaxspec.operators.sparse.pattern import Pattern, constant
 
 Tables = tuple[Array, ...]
+_Arrays = tuple[Tables, tuple[Tier, ...]]
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 # XLA splits a longer sum into stages, and stores the terms.
@@ -45,16 +46,24 @@ class Packed(AbstractOperator):
         return self.tables[0].dtype
 
     def matmat(self, block: Array) -> Array:
-        if block.ndim != 2 or len(block) != self.shape[1]:
-            raise ValueError(f"Cannot multiply shapes {self.shape} and {block.shape}.")
-        dtype = jnp.result_type(self.dtype, block)
-        if not self.tiers:
-            return jnp.zeros((self.shape[0], block.shape[1]), dtype)
-        tables = tuple(table.astype(dtype) for table in self.tables)
-        return _bind(tables, block.astype(dtype), self.tiers)
+        return multiply(self, block, self.adjoint or self)
 
     def rmatmat(self, block: Array) -> Array:
-        return (self.adjoint or self).matmat(block)
+        return multiply(self.adjoint or self, block, self)
+
+
+def multiply(matrix: Packed, block: Array, adjoint: Packed | None = None) -> Array:
+    """A X. Given Aᴴ, the reverse derivative in X is a product with it, and not a slow scatter."""
+    if block.ndim != 2 or len(block) != matrix.shape[1]:
+        raise ValueError(f"Cannot multiply shapes {matrix.shape} and {block.shape}.")
+    dtype = jnp.result_type(matrix.dtype, block)
+    if not matrix.tiers:
+        return jnp.zeros((matrix.shape[0], block.shape[1]), dtype)
+
+    def arrays(packed: Packed) -> _Arrays:
+        return tuple(table.astype(dtype) for table in packed.tables), packed.tiers
+
+    return _bind(arrays(matrix), block.astype(dtype), adjoint and arrays(adjoint))
 
 
 def pack(pattern: Pattern, values: Array, adjoint: Packed | None = None) -> Packed:
@@ -119,53 +128,59 @@ def _lines(block: Array, indices: Array) -> Array:
     return block.at[indices].get(**_IN_BOUNDS)
 
 
-def _bind(tables: Tables, block: Array, tiers: Sequence[Tier]) -> Array:
-    operands, tree = jax.tree.flatten((tables, block, tiers))
+def _bind(matrix: _Arrays, block: Array, adjoint: _Arrays | None) -> Array:
+    operands, tree = jax.tree.flatten((matrix, block, adjoint))
     return _primitive.bind(*operands, tree=tree)
 
 
 def _evaluate(*operands: Array, tree: Any) -> Array:
-    return _multiply(*tree.unflatten(operands))
+    (tables, tiers), block, _ = tree.unflatten(operands)
+    return _multiply(tables, block, tiers)
 
 
 def _abstract(*operands: Any, tree: Any) -> Any:
-    tables, block, _ = tree.unflatten(operands)
+    (tables, _), block, _ = tree.unflatten(operands)
     return block.update(shape=(tables[0].shape[0], block.shape[1]), weak_type=False)
 
 
-def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> tuple[Array, Array]:
-    tables, block, tiers = tree.unflatten(primals)
-    tables_dot, block_dot, _ = tree.unflatten(tangents)
-    terms = []
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, tree: Any) -> tuple[Array, Any]:
+    matrix, block, adjoint = tree.unflatten(primals)
+    (tables_dot, _), block_dot, _ = tree.unflatten(tangents)
+    image, terms = _bind(matrix, block, adjoint), []
     if not all(isinstance(table, ad.Zero) for table in tables_dot):
-        terms.append(_bind(tuple(map(ad.instantiate_zeros, tables_dot)), block, tiers))
+        terms.append(_bind((tuple(map(ad.instantiate_zeros, tables_dot)), matrix[1]), block, None))
     if not isinstance(block_dot, ad.Zero):
-        terms.append(_bind(tables, block_dot, tiers))
-    return _bind(tables, block, tiers), functools.reduce(jnp.add, terms)
+        terms.append(_bind(matrix, block_dot, adjoint))
+    if not terms:
+        return image, ad.Zero(jax.typeof(image).to_tangent_aval())
+    return image, functools.reduce(jnp.add, terms)
 
 
 def _transpose(cotangent: Any, *operands: Any, tree: Any) -> list[Array | None]:
-    tables, block, tiers = tree.unflatten(operands)
+    (tables, tiers), block, adjoint = tree.unflatten(operands)
     cotangent = ad.instantiate_zeros(cotangent)
     results: list[Array | None] = [None] * len(operands)
-    if ad.is_undefined_primal(block):
+    place = tree.children()[0].num_leaves
+    if not ad.is_undefined_primal(block):
+        for index, (table, tier) in enumerate(zip(tables, tiers, strict=True)):
+            if ad.is_undefined_primal(table):
+                results[index] = _sample(cotangent, block, tier)
+    elif adjoint is None:
         transpose = jax.linear_transpose(lambda x: _multiply(tables, x, tiers), block.aval)
-        results[len(tables)] = transpose(cotangent)[0]
-        return results
-    for index, (table, tier) in enumerate(zip(tables, tiers, strict=True)):
-        if ad.is_undefined_primal(table):
-            results[index] = _sample(cotangent, block, tier)
+        results[place] = transpose(cotangent)[0]
+    else:
+        results[place] = _bind(adjoint, cotangent.conj(), (tables, tiers)).conj()
     return results
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[Any], *, tree: Any) -> tuple[Array, int]:
-    tables, block, tiers = tree.unflatten(operands)
-    table_axes, block_axis, _ = tree.unflatten(axes)
-    if any(axis is not None for axis in table_axes):
+    matrix, block, adjoint = tree.unflatten(operands)
+    block_axis = tree.unflatten(axes)[1]
+    if block_axis is None or sum(axis is not None for axis in axes) > 1:
         return jax.vmap(functools.partial(_evaluate, tree=tree), tuple(axes))(*operands), 0
     # A batch of blocks is one wider block.
     block = jnp.moveaxis(block, block_axis, 1)
-    image = _bind(tables, lax.collapse(block, 1), tiers)
+    image = _bind(matrix, lax.collapse(block, 1), adjoint)
     return image.reshape(len(image), *block.shape[1:]), 1
 
 
