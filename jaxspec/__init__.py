@@ -9,6 +9,7 @@ from jaxspec.methods.status import Refusal, Status
 from jaxspec.operators import as_operator
 from jaxspec.optim import Fit, minimize
 from jaxspec.verbs.bounds import bounds
+from jaxspec.verbs.products import apply, quadratic_form, solve
 from jaxspec.verbs.sums import (
     estimate,
     log_trace_exp,
@@ -28,6 +29,7 @@ __all__ = [
     "Lanczos",
     "Refusal",
     "Status",
+    "apply",
     "as_operator",
     "bounds",
     "degree",
@@ -40,7 +42,9 @@ __all__ = [
     "operators",
     "optim",
     "probes",
+    "quadratic_form",
     "schatten_norm",
+    "solve",
     "spectral_sum",
     "trace_inverse",
     "von_neumann_entropy",

@@ -68,6 +68,12 @@ class Status(eqx.Enumeration):
         "Round-off is as large as the result. Use float64 "
         "(jax.config.update('jax_enable_x64', True))."
     )
+    bad_vector = "Non-finite input: the vector holds a NaN or an infinity. Drop or fill it."
+    unconverged = (
+        "The product or solve did not converge to its tolerance, which lies below round-off or "
+        "needs more than max_degree steps: the matrix may be singular or too ill-conditioned. "
+        "Raise rtol or Chebyshev(max_degree=...), add a shift with A.shift(s), or use float64."
+    )
     tolerance = (
         "The tolerance was not met within the budget of probes, or it lies below round-off. The "
         "value and its error bar still hold. Raise max_probes, or give atol for a trace near zero."
