@@ -69,7 +69,8 @@ class Toeplitz(AbstractOperator):
         return Interval(spectrum.min(), spectrum.max())
 
     def positions(self) -> Array:
-        return jnp.arange(len(self.column))
+        # The barrier keeps XLA from sorting these, very slowly, while it compiles.
+        return jax.lax.optimization_barrier(jnp.arange(len(self.column)))
 
     def strong_preconditioner(self, shift: Array | None = None) -> Preconditioner:
         return circulant(self.column.at[0].add(0 if shift is None else jnp.mean(shift)))
