@@ -55,6 +55,10 @@ class Decomposition(NamedTuple):
     hull: Interval
     status: Any
 
+    def trace(self, f: SpectralFunction) -> Array:
+        """tr f(A), differentiable in A and in the parameters of f."""
+        return _trace(f, self.matrix, self.values, self.vectors)
+
     def apply(self, f: SpectralFunction) -> Array:
         """f(A), differentiable in A and in the parameters of f."""
         return _function(f, self.matrix, self.values, self.vectors)

@@ -74,6 +74,17 @@ class Status(eqx.Enumeration):
         "needs more than max_degree steps: the matrix may be singular or too ill-conditioned. "
         "Raise rtol or Chebyshev(max_degree=...), add a shift with A.shift(s), or use float64."
     )
+    unresolved = (
+        "The stored moments do not resolve this function: it is too sharp for their degree, or "
+        "undefined on part of their interval. Call spectrum with resolve=f or with "
+        "Chebyshev(degree=Fixed(n)) for a larger n. For a step use count; for a density, more width."
+    )
+    logarithm = (
+        "The sum is not above its round-off and truncation, so it has no logarithm. Use float64 "
+        "(jax.config.update('jax_enable_x64', True)), and call spectrum with resolve= the "
+        "exponential of the largest scale."
+    )
+    bad_index = "A row or column index lies outside the matrix."
     tolerance = (
         "The tolerance was not met within the budget of probes, or it lies below round-off. The "
         "value and its error bar still hold. Raise max_probes, or give atol for a trace near zero."

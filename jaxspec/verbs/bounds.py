@@ -35,12 +35,13 @@ def bounds(
     if operator.shape[0] == 0:
         raise ValueError("A 0 × 0 matrix has no spectrum to bound.")
     method, key = method_and_key(method, key)
-    ends, status = _bounds(method, constant(operator), key)
+    ends, status = enclosing(method, constant(operator), key)
     return Interval(*delivered(ends, status, throw))
 
 
 @eqx.filter_jit
-def _bounds(method: AbstractMethod, operator: AbstractOperator, key: Array) -> tuple[Array, Any]:
+def enclosing(method: AbstractMethod, operator: AbstractOperator, key: Array) -> tuple[Array, Any]:
+    """The two ends as a vector, and a status."""
     if not method.needs_key:
         found = exact.decompose(functions.power(1), exact.dense(operator))
         return poisoned(jnp.stack(found.hull), found.status), found.status
