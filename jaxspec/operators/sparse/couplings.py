@@ -35,7 +35,7 @@ def weighted(pattern: Pattern, values: np.ndarray) -> Any:
         vector = vector + scaled @ vector
         largest = float(np.linalg.norm(vector))
     center = max(1.0, largest / 2)
-    identity = scipy.sparse.eye_array(len(diagonal), dtype=np.float32, format="csr")
+    identity = scipy.sparse.eye_array(len(diagonal), format="csr").astype(np.float32)
     return (1 - 1 / center) * identity - scaled / center
 
 
@@ -73,7 +73,7 @@ def pruned_product(left: Any, right: Any, per_row: int) -> Any:
 
 def _scaled(pattern: Pattern, values: np.ndarray, diagonal: np.ndarray) -> Any:
     """a_ij / √(d_i d_j) off the diagonal, and no larger than 1, as in a definite matrix."""
-    root = np.sqrt(np.where(diagonal > 0, diagonal, 1)).astype(values.real.dtype)
+    root = np.sqrt(np.where(diagonal > 0, diagonal, 1)).astype(np.finfo(values.dtype).dtype)
     entries = values / np.maximum(root[pattern.rows] * root[pattern.columns], abs(values))
     entries[pattern.diagonal[pattern.diagonal < pattern.size]] = 0
     return pattern.to_scipy(entries.astype(np.complex64 if entries.dtype.kind == "c" else "f"))

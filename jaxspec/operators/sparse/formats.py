@@ -93,7 +93,11 @@ class Coordinates(AbstractOperator):
     data: Array
     rows: Array
     columns: Array
-    shape: tuple[int, int] = eqx.field(static=True)
+    dimensions: tuple[int, int] = eqx.field(static=True)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.dimensions
 
     @property
     def dtype(self) -> np.dtype:

@@ -57,9 +57,15 @@ def _inverse_factor(operator: AbstractOperator, pattern: Pattern) -> Preconditio
     plan = _plan(pattern)
     size, width = plan.windows.shape
 
+    # Looking entries up is most of the cost, and Cholesky's factorization reads only one triangle.
+    below, beside = np.tril_indices(width)
+    places = np.zeros((width, width), np.int32)
+    places[below, beside] = np.arange(len(below))
+
     def whiten(window: Array) -> Array:
         rows = jnp.maximum(window, 0)
-        return _last_rows(_entries(operator, rows[:, None], rows[None, :]), window >= 0, 1)[0]
+        lower = _entries(operator, rows[below], rows[beside])
+        return _last_rows(lower[places], window >= 0, 1)[0]
 
     # Equal chunks, the last one padded, compile once where `batch_size` would compile twice.
     chunks = -(-size * width**2 // _CHUNK_ENTRIES)

@@ -149,6 +149,9 @@ class Sparse(AbstractOperator):
 class Hermitian(Sparse):
     """A sparse matrix that is taken to be its own adjoint, and so is packed only once."""
 
+    def __init__(self, matrix: Any) -> None:
+        super().__init__(matrix)
+
     @property
     def H(self) -> Hermitian:
         return self

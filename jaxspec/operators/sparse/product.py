@@ -38,8 +38,12 @@ class Packed(AbstractOperator):
 
     tables: Tables
     tiers: tuple[Tier, ...]
-    shape: tuple[int, int] = eqx.field(static=True)
+    dimensions: tuple[int, int] = eqx.field(static=True)
     adjoint: Packed | None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.dimensions
 
     @property
     def dtype(self) -> np.dtype:
