@@ -9,7 +9,9 @@ from jaxspec.methods.status import Refusal, Status
 from jaxspec.operators import as_operator
 from jaxspec.optim import Fit, minimize
 from jaxspec.verbs.bounds import bounds
+from jaxspec.verbs.entries import diagonal, entries, log_diagonal_exp
 from jaxspec.verbs.products import apply, quadratic_form, solve
+from jaxspec.verbs.spectrum import Spectrum, spectrum
 from jaxspec.verbs.sums import (
     estimate,
     log_trace_exp,
@@ -28,13 +30,17 @@ __all__ = [
     "Fit",
     "Lanczos",
     "Refusal",
+    "Spectrum",
     "Status",
     "apply",
     "as_operator",
     "bounds",
     "degree",
+    "diagonal",
+    "entries",
     "estimate",
     "functions",
+    "log_diagonal_exp",
     "log_trace_exp",
     "logdet",
     "minimize",
@@ -46,6 +52,7 @@ __all__ = [
     "schatten_norm",
     "solve",
     "spectral_sum",
+    "spectrum",
     "trace_inverse",
     "von_neumann_entropy",
 ]

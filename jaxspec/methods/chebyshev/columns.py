@@ -1,0 +1,78 @@
+"""The columns that stand in for the identity: probes projected off a basis, then that basis."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxspec.methods.chebyshev.deflation import DEFAULT_COLUMNS, Basis
+from jaxspec.methods.chebyshev.method import Chebyshev
+from jaxspec.operators import AbstractOperator
+from jaxspec.operators.base import matmul
+from jaxspec.probes import Colored
+
+
+class Columns(NamedTuple):
+    """Blocks of columns v, with E Σ weight · v vᴴ = I. The basis may be switched off at run time."""
+
+    probes: Colored
+    deflated: int
+    width: int
+
+    @classmethod
+    def of(cls, method: Chebyshev, operator: AbstractOperator) -> Columns:
+        """The columns that `method` asks for, in the colors of its set-up if it has one."""
+        rows, setup = operator.shape[0], method.setup
+        colors = method.probes.coloring(operator.colors, rows) if setup is None else setup.colors
+        probes = method.probes.resolve(rows, colors)
+        automatic = 0 if probes.is_plain else DEFAULT_COLUMNS
+        deflated = automatic if method.deflate is None else method.deflate
+        deflated = 0 if probes.is_exact(rows) else min(deflated, rows)
+        return cls(probes, deflated, min(method.chunk or probes.size, probes.size))
+
+    @property
+    def probe_blocks(self) -> int:
+        """The number of blocks of probes, which come first."""
+        return -(-self.probes.size // self.width)
+
+    @property
+    def blocks(self) -> int:
+        """The number of blocks in all."""
+        return self.probe_blocks + -(-self.deflated // self.width)
+
+    def block(
+        self, index: Array, operator: AbstractOperator, key: Array, basis: Basis | None
+    ) -> Array:
+        """Block `index`, of shape (rows, width), padded with zeros."""
+
+        def draw() -> Array:
+            rows = operator.shape[0]
+            return self.probes.block(key, rows, operator.dtype, index * self.width, self.width)
+
+        if basis is None:
+            return draw()
+
+        def projected() -> Array:
+            block = draw()
+            return block - matmul(basis.columns, matmul(basis.columns.T.conj(), block))
+
+        def of_basis() -> Array:
+            padded = jnp.pad(basis.columns, ((0, 0), (0, -self.deflated % self.width)))
+            first = (index - self.probe_blocks) * self.width
+            return lax.dynamic_slice_in_dim(padded, first, self.width, axis=1)
+
+        branch = jnp.where(index < self.probe_blocks, basis.active.astype(int), 2)
+        return lax.switch(branch, [draw, projected, of_basis])
+
+    def weight(self, index: Array, basis: Basis | None) -> Array:
+        """1/repeats for probes, 1 for the basis, and 0 for a basis that is switched off."""
+        active = basis is not None and basis.active
+        return jnp.where(index < self.probe_blocks, 1 / self.probes.repeats, active)
+
+    def joined(self, parts: Array) -> Array:
+        """Results of shape (blocks, …, width) as (…, probes + deflated), without the padding."""
+        flat = jnp.moveaxis(parts, 0, -2).reshape(*parts.shape[1:-1], -1)
+        of_basis = flat[..., self.probe_blocks * self.width :][..., : self.deflated]
+        return jnp.concatenate([flat[..., : self.probes.size], of_basis], axis=-1)
