@@ -10,6 +10,7 @@ from jaxspec.operators import as_operator
 from jaxspec.optim import Fit, minimize
 from jaxspec.verbs.bounds import bounds
 from jaxspec.verbs.entries import diagonal, entries, log_diagonal_exp
+from jaxspec.verbs.gaussian import gaussian_logpdf
 from jaxspec.verbs.products import apply, quadratic_form, solve
 from jaxspec.verbs.spectrum import Spectrum, spectrum
 from jaxspec.verbs.sums import (
@@ -41,6 +42,7 @@ __all__ = [
     "estimate",
     "functions",
     "log_diagonal_exp",
+    "gaussian_logpdf",
     "log_trace_exp",
     "logdet",
     "minimize",

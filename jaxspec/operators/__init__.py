@@ -12,6 +12,7 @@ from jaxspec.operators.algebra import (
 )
 from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
 from jaxspec.operators.convert import as_operand, as_operator
+from jaxspec.operators.convolution import Convolution
 from jaxspec.operators.curvature import GaussNewton, Hessian
 from jaxspec.operators.dense import Dense
 from jaxspec.operators.diagonal import Diagonal
@@ -19,6 +20,7 @@ from jaxspec.operators.inverse_factors import banded, vecchia
 from jaxspec.operators.kernel import Kernel
 from jaxspec.operators.kronecker import Kronecker
 from jaxspec.operators.matvec import Matvec
+from jaxspec.operators.preconditioned import Preconditioned
 from jaxspec.operators.preconditioners import jacobi, nystrom
 from jaxspec.operators.sandwich import Gram, Sandwich
 from jaxspec.operators.sparse import Sparse
@@ -30,6 +32,7 @@ __all__ = [
     "Adjoint",
     "Bounded",
     "Conjugate",
+    "Convolution",
     "Dense",
     "Diagonal",
     "GaussNewton",
@@ -39,6 +42,7 @@ __all__ = [
     "Kernel",
     "Kronecker",
     "Matvec",
+    "Preconditioned",
     "Preconditioner",
     "Product",
     "Sandwich",

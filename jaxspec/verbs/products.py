@@ -172,7 +172,8 @@ def _arguments(
     return method, f, operator, as_vectors(v, operator), key, tolerance
 
 
-def _exactly(f: SpectralFunction, operator: AbstractOperator, block: Array) -> tuple[Array, Any]:
+def exactly(f: SpectralFunction, operator: AbstractOperator, block: Array) -> tuple[Array, Any]:
+    """f(A) times the block, from a dense eigendecomposition, and its status."""
     found = exact.decompose(f, exact.dense(operator))
     return matmul(found.apply(f), block), found.status
 
@@ -187,7 +188,7 @@ def _apply(
     if method.needs_key:
         images, status = products.apply(method, f, A, columns.block, key, rtol)
     else:
-        images, status = _exactly(f, A, columns.block)
+        images, status = exactly(f, A, columns.block)
     return columns.checked(columns.linear(images), status)
 
 
@@ -201,7 +202,7 @@ def _quadratic_form(
     if method.needs_key:
         forms, status = products.quadratic_form(method, f, A, columns.block, key, rtol)
     else:
-        images, status = _exactly(f, A, columns.block)
+        images, status = exactly(f, A, columns.block)
         forms = inner(columns.block, images)
     return columns.checked(columns.quadratic(forms), status)
 
@@ -215,15 +216,15 @@ def _solve(
         return b, Status.ok
     if method.needs_key:
         setup_key, inspection_key = jax.random.split(key)
-        system = system_for(method, A, inspection_key, _preconditioner(method, A, setup_key))
+        system = system_for(method, A, inspection_key, preconditioner_for(method, A, setup_key))
         target = Target.of(rtol, A.real_dtype)
         solution, status = conjugate_gradients.solve(system, columns.block, target, throw)
     else:
-        solution, status = _exactly(functions.inverse, A, columns.block)
+        solution, status = exactly(functions.inverse, A, columns.block)
     return columns.checked(columns.linear(solution), status)
 
 
-def _preconditioner(method: Any, A: AbstractOperator, key: Array) -> Preconditioner | None:
+def preconditioner_for(method: Any, A: AbstractOperator, key: Array) -> Preconditioner | None:
     """The one that was prepared for log det, which is the strongest, or else the operator's."""
     method = method if isinstance(method, Chebyshev) else DEFAULT_METHOD
     if method.setup is not None and method.setup.purpose[0]:

@@ -1,0 +1,214 @@
+"""Maximum marginal likelihood, by Newton steps on unbiased gradients.
+
+The curvature is the average information (Gilmour, Thompson and Cullis, 1995): with C = K + noise · I
+and α = C⁻¹y, it is ½ (∂_i C α)ᵀ C⁻¹ (∂_j C α). Its mean is Fisher's information, and it needs one
+block solve and no trace. A fit then takes about ten steps, at any scale of the data.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.flatten_util
+import jax.numpy as jnp
+import numpy as np
+import scipy.optimize
+from jax import Array
+from jax.core import Tracer
+from jax.typing import ArrayLike
+
+from jaxspec.applications.gp import inputs, start
+from jaxspec.applications.gp.likelihood import Model, pose
+from jaxspec.applications.gp.posterior import Posterior, posterior_of
+from jaxspec.methods.base import AbstractMethod
+from jaxspec.methods.chebyshev import Chebyshev
+from jaxspec.methods.status import Refusal, Status
+from jaxspec.operators.base import matmul
+from jaxspec.probes import positive_integer
+from jaxspec.verbs.calling import method_and_key
+from jaxspec.verbs.gaussian import from_covariance
+from jaxspec.verbs.products import solve
+
+MAX_PARAMETERS = 256
+# The longest step in the logarithm of any parameter.
+_RADIUS = 1.5
+# Curvature, in nats, that stops parameters which the data do not determine from wandering.
+_RIDGE = 0.1
+# The least noise, in units of the round-off of a product with K.
+_NOISE_FLOOR = 200
+
+
+class _Point(NamedTuple):
+    """The loss −log p(y) near one model. The last parameter is the logarithm of the noise."""
+
+    loss: Any
+    gradient: Any
+    curvature: Any
+    weights: Any
+    least_noise: Any
+    status: Any
+
+    @property
+    def ok(self) -> bool:
+        return all(np.isfinite(part).all() for part in self[:3])
+
+
+def fit(
+    kernel: Any,
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    key: Array | None = None,
+    noise: ArrayLike | None = None,
+    grid: ArrayLike | None = None,
+    steps: int = 100,
+    mean: float | None = None,
+    guess: bool = True,
+    method: AbstractMethod | None = None,
+) -> Posterior:
+    """The posterior under the kernel parameters and the noise that make y most likely.
+
+    It stops when a step would gain less than the probes can resolve, and warns if `steps` run out
+    first. The loop runs on the host, around one compiled program, so `fit` cannot be traced.
+
+    Args:
+        kernel: The form of the kernel, and a starting point. See `log_likelihood` for `x`, `y`,
+            `key` and `grid`.
+        noise: A starting noise variance.
+        steps: The most steps to take.
+        mean: The prior mean. The default is 0, or the mean of y if that exceeds its spread.
+        guess: Whether to start from values read off the data, if they fit better than those given.
+        method: The default is `Chebyshev`, with 64 probes for small data and 4 for the largest.
+    """
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((kernel, x, y, key))):
+        raise TypeError("`fit` cannot be traced. Under jit, use `minimize` on `log_likelihood`.")
+    if mean is None:
+        targets = inputs.as_numbers(y, "y").astype(np.float64)
+        mean = targets.mean() if targets.size and abs(targets.mean()) > targets.std() else 0.0
+    model, frame, _ = pose(kernel, x, y, 1.0 if noise is None else noise, grid, mean)
+    steps, size = positive_integer(steps, "steps"), len(model.residuals)
+    count = 1 + sum(leaf.size for leaf in jax.tree.leaves(_trained(model)))
+    if count > MAX_PARAMETERS:
+        raise ValueError(
+            f"`fit` takes up to {MAX_PARAMETERS} parameters, not {count}. For more, use "
+            "jaxspec.minimize on gp.log_likelihood, and then gp.condition."
+        )
+    probes = int(np.clip(2 ** np.floor(np.log2(2**18 / size)), 4, 64))
+    method, key = method_and_key(method or Chebyshev(probes, max_degree=4096), key)
+
+    def evaluate(model: Model) -> _Point:
+        return _evaluate(model, method, key)
+
+    starts = [model] if noise is not None else []
+    if guess or noise is None:
+        values, guessed_noise = start.guess(
+            *map(np.asarray, (model.layout.points, model.residuals))
+        )
+        guessed = model._replace(noise=jnp.asarray(guessed_noise, model.noise.dtype))
+        starts = starts or [guessed]
+        starts += [guessed._replace(kernel=model.kernel.guessed(values))] * guess
+    model, point = min(((each, evaluate(each)) for each in starts), key=_loss_or_infinity)
+    if not point.ok:
+        cause = Status.ill_conditioned if point.status == Status.ok else point.status
+        raise Refusal(f"The likelihood cannot be computed at the starting values. {Status[cause]}")
+
+    # The probes' noise in the gradient costs about count / (2 · probes) nats by itself.
+    resolution = count / (4 * probes) if method.needs_key and size > probes else 1e-4
+    model, point, losses = _descend(evaluate, model, point, steps, resolution + 2e-6 * size)
+    if model.noise < 1.5 * point.least_noise and model.noise.dtype == np.float32:
+        warnings.warn(
+            f"The noise variance stopped at {model.noise:.2g}, the least that float32 allows for "
+            "this kernel. For less, use float64 data and jax.config.update('jax_enable_x64', True).",
+            stacklevel=2,
+        )
+    return posterior_of(model, frame, point.weights, mean, jnp.asarray(np.array(losses) / size))
+
+
+def _loss_or_infinity(candidate: tuple[Model, _Point]) -> float:
+    return float(candidate[1].loss) if candidate[1].ok else np.inf
+
+
+def _descend(
+    evaluate: Callable[[Model], _Point], model: Model, point: _Point, steps: int, tolerance: float
+) -> tuple[Model, _Point, list[float]]:
+    """A trust-region method. Every trial uses the same probes."""
+    radius, losses = _RADIUS, [float(point.loss)]
+    # The value is noisier than its changes, which the gradients at both ends also measure.
+    slack = 0.05 * len(model.residuals) ** 0.5
+    for taken in range(steps + 1):
+        least = np.log(max(float(point.least_noise) / float(model.noise), 1e-30))
+        step, gain = _newton_step(point, radius, min(least, 0.0))
+        if gain < tolerance:
+            break
+        if taken == steps:
+            warnings.warn(f"The fit had not converged after {steps} steps.", stacklevel=3)
+            break
+        candidate = _moved(model, step.astype(model.noise.dtype))
+        trial = evaluate(candidate)
+        fall = float(point.loss) - float(trial.loss)
+        if abs(fall) < slack:
+            fall = -step @ (np.asarray(point.gradient) + np.asarray(trial.gradient)) / 2
+        if trial.ok and fall > 0:
+            model, point = candidate, trial
+        if not trial.ok or fall < gain / 4:
+            radius = abs(step).max() / 3
+        elif fall > gain / 2:
+            radius = min(2 * radius, _RADIUS)
+        losses.append(float(point.loss))
+    return model, point, losses
+
+
+def _newton_step(point: _Point, radius: float, least: float) -> tuple[np.ndarray, float]:
+    """The minimum of the quadratic model in a box, and the gain that it predicts."""
+    gradient = np.asarray(point.gradient, np.float64)
+    values, vectors = np.linalg.eigh(np.asarray(point.curvature, np.float64))
+    roots = np.sqrt(np.maximum(values, 0) + _RIDGE)
+    lower = np.append(np.full(len(gradient) - 1, -radius), max(-radius, least))
+    matrix, target = (vectors * roots).T, -(gradient @ vectors) / roots
+    step = scipy.optimize.lsq_linear(matrix, target, (lower, radius), method="bvls").x
+    return step, -gradient @ step - np.sum((matrix @ step) ** 2) / 2
+
+
+def _trained(model: Model) -> Any:
+    return eqx.filter(model.kernel, eqx.is_inexact_array)
+
+
+def _moved(model: Model, step: Any) -> Model:
+    kernel, noise = _moved_parameters(model.kernel, model.noise, step)
+    return model._replace(kernel=kernel, noise=noise)
+
+
+@eqx.filter_jit
+def _moved_parameters(kernel: Any, noise: Array, step: Array) -> tuple[Any, Array]:
+    _, unravel = jax.flatten_util.ravel_pytree(eqx.filter(kernel, eqx.is_inexact_array))
+    return kernel.moved(unravel(step[:-1])), noise * jnp.exp(step[-1])
+
+
+@eqx.filter_jit
+def _evaluate(model: Model, method: AbstractMethod, key: Array) -> _Point:
+    def loss(step: Array, residuals: Array) -> tuple[Array, Any]:
+        covariance = _moved(model, step).covariance(key)
+        density, status = from_covariance(method, covariance, residuals, key)
+        return -density, (covariance, status)
+
+    count, dtype = 1 + sum(x.size for x in jax.tree.leaves(_trained(model))), model.noise.dtype
+    here = jnp.zeros(count, dtype)
+    # The gradient in y is α.
+    (value, (covariance, status)), (gradient, weights) = jax.value_and_grad(
+        loss, (0, 1), has_aux=True
+    )(here, model.residuals)
+
+    changes = model.layout.sensitivities(lambda step: _moved(model, step).kernel, here, weights)
+    changes = changes.at[:, -1].set(model.noise * weights)
+    solutions = solve(covariance, changes, 0.02, method=method, throw=False)
+    # This form is positive semidefinite however loose the solve. One more column measures ‖K‖_F.
+    signs = jax.random.rademacher(key, (len(weights), 1), dtype)
+    images = covariance @ jnp.hstack([solutions, signs])
+    curvature = matmul(solutions.T, images[:, :-1]) / 2
+    typical = model.noise * jnp.sqrt(jnp.mean((images[:, -1] / model.noise) ** 2))
+    least_noise = _NOISE_FLOOR * max(float(jnp.finfo(dtype).eps), 1e-11) * typical
+    return _Point(value, gradient, curvature, weights, least_noise, status)

@@ -1,0 +1,207 @@
+"""The process given its data: means, variances and samples, with no dense n × n factor."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import Tracer
+from jax.typing import ArrayLike
+
+from jaxspec import functions, operators
+from jaxspec.applications.gp import layouts
+from jaxspec.applications.gp.kernels import AbstractKernel
+from jaxspec.applications.gp.likelihood import Frame, Model, pose
+from jaxspec.methods.checks import as_key
+from jaxspec.methods.status import Status, first_failure, raising
+from jaxspec.operators import AbstractOperator
+from jaxspec.operators.base import matmul
+from jaxspec.probes import positive_integer
+from jaxspec.verbs.products import apply, solve
+
+# The entries of one block of right-hand sides.
+_BLOCK_ENTRIES = 2**22
+# Up to this many points, samples come from their dense posterior covariance.
+_DENSE_SAMPLES = 1024
+# Past this many kernel values, means at the nodes of a grid come from one product with it.
+_DIRECT_ENTRIES = 2**28
+
+
+class Posterior(eqx.Module):
+    """The distribution of mean + f(x) given the data. Add `noise` for that of a new y."""
+
+    model: Model
+    weights: Array
+    """(K + noise · I)⁻¹ (y − mean)."""
+    prior_mean: Array
+    losses: Array | None
+    """After `fit`: the estimated −log likelihood per point, at the start and after each step."""
+    frame: Frame = eqx.field(static=True)
+
+    @property
+    def kernel(self) -> AbstractKernel:
+        """The prior's kernel."""
+        return self.model.kernel
+
+    @property
+    def noise(self) -> Array:
+        """The variance of the noise."""
+        return self.model.noise
+
+    def mean(self, x: ArrayLike) -> Array:
+        """The posterior mean at each of m points."""
+        points = self.frame.points(x)
+        if not len(points):
+            return jnp.zeros(0, self.weights.dtype)
+        if self._is_worth_a_grid(points):
+            return self.prior_mean + _tail_product(self.kernel, *self._joint(points), self.weights)
+        return self.prior_mean + _mean(self.model, self.weights, self._cast(points))
+
+    def variance(self, x: ArrayLike) -> Array:
+        """The posterior variance at each of m points, never negative. Each costs a solve."""
+        points = self._cast(self.frame.points(x))
+        return _checked(_variance(self.model, points)) if len(points) else points[:, 0]
+
+    def sample(self, x: ArrayLike, key: Array, count: int | None = None) -> Array:
+        """One joint draw at m points, of shape (m,), or `count` of them, of shape (count, m)."""
+        points, key = self.frame.points(x), as_key(key)
+        draws = 1 if count is None else positive_integer(count, "count")
+        if not len(points):
+            errors = jnp.zeros((0, draws), self.weights.dtype)
+        elif len(points) <= _DENSE_SAMPLES:
+            errors = _dense_errors(self.model, self._cast(points), key, draws)
+        else:
+            errors = _pathwise_errors(self.model, *self._joint(points), key, draws)
+        samples = self.mean(x)[None, :] + _checked(errors).T
+        return samples[0] if count is None else samples
+
+    def __repr__(self) -> str:
+        return f"Posterior({self.kernel!r}, noise={self.noise}, {len(self.weights)} points)"
+
+    def _cast(self, points: Any) -> Array:
+        return jnp.asarray(points, self.weights.dtype)
+
+    def _is_worth_a_grid(self, points: Any) -> bool:
+        if self.frame.grid is None or len(points) * len(self.weights) <= _DIRECT_ENTRIES:
+            return False
+        if isinstance(points, Tracer) or isinstance(self.weights, Tracer):
+            return False
+        return self.model.layout.holds(points)
+
+    def _joint(self, points: Any) -> tuple[layouts.AbstractLayout, Array]:
+        """A layout of the data and then `points`, and the row of each in it."""
+        layout, order = self.model.layout.joined(points)
+        return layout, jnp.argsort(jnp.arange(len(layout.points))[order])
+
+
+def condition(
+    kernel: Any,
+    x: ArrayLike,
+    y: ArrayLike,
+    noise: ArrayLike,
+    *,
+    grid: ArrayLike | None = None,
+    mean: ArrayLike = 0.0,
+) -> Posterior:
+    """The posterior for this kernel and noise. The arguments are those of `log_likelihood`."""
+    model, frame, _ = pose(kernel, x, y, noise, grid, mean)
+    return posterior_of(model, frame, _checked(_weights(model)), mean, None)
+
+
+def posterior_of(
+    model: Model, frame: Frame, weights: Array, mean: ArrayLike, losses: Array | None
+) -> Posterior:
+    """The posterior, with a warning if interpolation has changed the model."""
+    lost = model.layout.lost_variance(model.kernel) / model.noise
+    if not isinstance(lost, Tracer) and lost > 0.1:
+        warnings.warn(
+            f"The points are off the grid, and its spacing is too wide for this kernel: "
+            f"interpolation errs by up to {lost:.2g} times the noise variance. Use a finer `grid`.",
+            stacklevel=3,
+        )
+    return Posterior(model, weights, jnp.asarray(mean, weights.dtype), losses, frame)
+
+
+def _checked(result: Array) -> Array:
+    """A solve that was refused inside a compiled program left NaN."""
+    return raising(result, first_failure((jnp.isnan(result).any(), Status.ill_conditioned)))
+
+
+def _solver(model: Model) -> tuple[AbstractOperator, Callable[[Array], Array]]:
+    covariance = model.covariance(jax.random.key(0))
+    return covariance, lambda block: solve(covariance, block, throw=False)
+
+
+@eqx.filter_jit
+def _weights(model: Model) -> Array:
+    return _solver(model)[1](model.residuals)
+
+
+@eqx.filter_jit
+def _mean(model: Model, weights: Array, points: Array) -> Array:
+    return model.layout.cross(model.kernel, points).rmatmat(weights[:, None])[:, 0]
+
+
+@eqx.filter_jit
+def _tail_product(
+    kernel: AbstractKernel, joint: layouts.AbstractLayout, rows: Array, weights: Array
+) -> Array:
+    spread = jnp.zeros(len(rows), weights.dtype).at[rows[: len(weights)]].set(weights)
+    return (joint.signal(kernel) @ spread)[rows[len(weights) :]]
+
+
+def _in_blocks(fn: Callable[[Array], Array], points: Array, rows: int) -> Array:
+    """`fn` on equal blocks of the points, with its results joined along their first axis."""
+    count = -(-len(points) // max(_BLOCK_ENTRIES // rows, 1))
+    padded = jnp.pad(points, ((0, -len(points) % count), (0, 0)), "edge")
+    results = jax.lax.map(fn, padded.reshape(count, -1, points.shape[1]))
+    return jax.lax.collapse(results, 0, 2)[: len(points)]
+
+
+@eqx.filter_jit
+def _variance(model: Model, points: Array) -> Array:
+    """k(x, x) − 2 kᵀu + uᵀ(K + noise · I)u: the error of the predictor u, least at the solution."""
+    covariance, inverse = _solver(model)
+
+    def block(points: Array) -> Array:
+        cross = model.layout.cross(model.kernel, points).to_dense()
+        predictor = inverse(cross)
+        explained = jnp.sum(predictor * (2 * cross - covariance @ predictor), axis=0)
+        return jax.vmap(model.kernel)(points, points) - explained
+
+    return jnp.maximum(_in_blocks(block, points, len(model.residuals)), 0)
+
+
+@eqx.filter_jit
+def _dense_errors(model: Model, points: Array, key: Array, count: int) -> Array:
+    """Draws of f − its posterior mean, of shape (m, count)."""
+    _, inverse = _solver(model)
+    everywhere = model.layout.cross(model.kernel, points)
+
+    def block(points: Array) -> Array:
+        return everywhere.rmatmat(inverse(model.layout.cross(model.kernel, points).to_dense())).T
+
+    prior = operators.Kernel(model.kernel, points).to_dense()
+    values, vectors = jnp.linalg.eigh(prior - _in_blocks(block, points, len(model.residuals)))
+    white = jax.random.normal(key, (len(points), count), points.dtype)
+    return matmul(vectors, jnp.sqrt(jnp.maximum(values, 0))[:, None] * white)
+
+
+@eqx.filter_jit
+def _pathwise_errors(
+    model: Model, joint: layouts.AbstractLayout, rows: Array, key: Array, count: int
+) -> Array:
+    """The same by Matheron's rule: a prior draw, less its prediction from its own noisy data."""
+    size, dtype, keys = len(model.residuals), model.noise.dtype, jax.random.split(key)
+    signal = joint.signal(model.kernel)
+    white = jax.random.normal(keys[0], (len(rows), count), dtype)
+    # The shift lets the series of the root converge, and adds that much white noise to each draw.
+    prior = apply(functions.power(0.5), signal.shift(1e-4 * model.noise), white, 2e-3, throw=False)
+    data = prior[rows[:size]] + model.noise**0.5 * jax.random.normal(keys[1], (size, count), dtype)
+    weights = jnp.zeros_like(prior).at[rows[:size]].set(_solver(model)[1](data))
+    return (prior - signal @ weights)[rows[size:]]

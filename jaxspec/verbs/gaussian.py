@@ -1,0 +1,115 @@
+"""The log density of a Gaussian, from its covariance or its precision."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxspec import functions
+from jaxspec.methods import conjugate_gradients
+from jaxspec.methods.base import AbstractMethod
+from jaxspec.methods.chebyshev import Chebyshev
+from jaxspec.methods.chebyshev.recurrence import inner
+from jaxspec.methods.checks import as_square
+from jaxspec.methods.conjugate_gradients import System, Target
+from jaxspec.methods.status import Status, combined
+from jaxspec.operators import AbstractOperator, Preconditioned
+from jaxspec.verbs import products
+from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
+from jaxspec.verbs.products import Columns
+from jaxspec.verbs.sums import estimate
+
+
+def gaussian_logpdf(
+    y: ArrayLike,
+    *,
+    covariance: Any = None,
+    precision: Any = None,
+    key: Array | None = None,
+    method: AbstractMethod = DEFAULT_METHOD,
+    throw: bool = True,
+) -> Array:
+    """An unbiased estimate of log N(y; 0, Σ) = −(yᵀΣ⁻¹y + log det Σ + n log 2π) / 2.
+
+    Give either Σ or Σ⁻¹. A block y gives one density for each column, from one determinant.
+    Complex input has the circular density, −(yᴴΣ⁻¹y + log det Σ + n log π).
+    """
+    if (covariance is None) == (precision is None):
+        raise TypeError("Give exactly one of `covariance` and `precision`.")
+    operator = as_square(precision if covariance is None else covariance)
+    method, key = method_and_key(method, key)
+    density = _from_precision if covariance is None else from_covariance
+    return delivered(*density(method, operator, products.as_vectors(y, operator), key), throw)
+
+
+@eqx.filter_jit
+def _from_precision(method: Any, Q: AbstractOperator, y: Array, key: Array) -> tuple[Array, Any]:
+    columns = Columns.of(y, Q)
+    determinant = estimate(functions.log, Q, key=key, method=method)
+    forms = inner(columns.block, Q.matmat(columns.block))
+    return _density(y, columns, forms, -determinant.value, determinant.status)
+
+
+@eqx.filter_jit
+def from_covariance(method: Any, K: AbstractOperator, y: Array, key: Array) -> tuple[Array, Any]:
+    """The log density and its status, for arguments that have been converted."""
+    columns = Columns.of(y, K)
+    if not y.size:
+        return jnp.zeros(y.shape[1:], K.real_dtype), Status.ok
+    setup_key, inspection_key = jax.random.split(jax.random.fold_in(key, 3))
+    if method.needs_key:
+        preconditioner = products.preconditioner_for(method, K, setup_key)
+        if isinstance(method, Chebyshev) and method.setup is None:
+            K = Preconditioned(K, preconditioner)
+        system = products.system_for(method, K, inspection_key, preconditioner)
+        forms, status = _inverse_forms(system, columns.block)
+    else:
+        solution, status = products.exactly(functions.inverse, K, columns.block)
+        forms = inner(columns.block, solution)
+    determinant = estimate(functions.log, K, key=key, method=method)
+    return _density(y, columns, forms, determinant.value, combined(determinant.status, status))
+
+
+def _density(
+    y: Array, columns: Columns, forms: Array, logdet: Array, status: Any
+) -> tuple[Array, Any]:
+    parts = 2 if jnp.iscomplexobj(y) else 1
+    total = columns.quadratic(forms) + logdet + len(y) * math.log(2 * math.pi / parts)
+    return columns.checked(-parts / 2 * total, status)
+
+
+def _solution(system: System, block: Array) -> tuple[Array, Any]:
+    """The gradient's error is of first order in the residual, and the value's of second."""
+    target = Target.of(None, block.real.dtype)
+    aim = jnp.full_like(target.aim, float(jnp.finfo(block.dtype).eps) ** (2 / 3))
+    return conjugate_gradients.solve(system, block, target._replace(aim=aim), throw=False)
+
+
+def _stationary(operator: AbstractOperator, block: Array, solution: Array) -> Array:
+    """2 yᴴx − xᴴAx, whose maximum over x is yᴴA⁻¹y."""
+    return inner(solution, 2 * block - operator.matmat(solution))
+
+
+@eqx.filter_custom_jvp
+def _inverse_forms(system: System, block: Array) -> tuple[Array, Any]:
+    """yᴴA⁻¹y for each column. At a maximum x need not move, so a gradient takes no second solve."""
+    solution, status = _solution(system, block)
+    return _stationary(system.operator, block, solution), status
+
+
+@_inverse_forms.def_jvp
+def _inverse_forms_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    (system, block), (moved, change) = primals, tangents
+    solution, status = _solution(system, block)
+    forms, slopes = eqx.filter_jvp(
+        lambda *args: _stationary(*args, solution),
+        (system.operator, block),
+        (moved.operator, change),
+    )
+    return (forms, status), (slopes, jax.tree.map(lambda _: None, status))
