@@ -6,6 +6,7 @@ from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.exact import Exact
 from jaxspec.methods.lanczos import Lanczos
 from jaxspec.methods.status import Refusal, Status
+from jaxspec.methods.subspace import Subspace
 from jaxspec.operators import as_operator
 from jaxspec.optim import Fit, minimize
 from jaxspec.verbs.bounds import bounds
@@ -33,6 +34,7 @@ __all__ = [
     "Refusal",
     "Spectrum",
     "Status",
+    "Subspace",
     "apply",
     "as_operator",
     "bounds",

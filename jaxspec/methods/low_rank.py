@@ -1,0 +1,148 @@
+"""A low-rank matrix from noisy entries, under a smoothed Schatten-½ penalty.
+
+The penalty is 2 λ √τ Σ (σ_k² + ε)^¼. Its slope at σ = τ is that of λ times the nuclear norm, and τ is
+about the smallest singular value that stands out of the noise. So λ decides which components enter
+as it does for the nuclear norm, but strong ones are shrunk less. The penalty is not convex, and λ is
+lowered gradually so that components enter in order of strength.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxspec.functions import SpectralFunction
+from jaxspec.methods import alternating
+from jaxspec.methods.alternating import Factors, Observations
+from jaxspec.operators import Sparse
+
+# Each is tried if the last was used up. With the offsets, the blocks are 32, 64 and 128 wide.
+RANKS = (31, 63, 127)
+# An offset is shrunk as if by this many further entries of 0.
+_OFFSET_RIDGE = 5.0
+# τ in units of λ / density, and √ε in units of τ.
+_KNEE, _SMOOTHING = 1 / 3, 0.18
+# Below this density, √ε would be so large that a few heavy rows could be fitted free of charge.
+_LEAST_DENSITY = 0.04
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 50_000
+# The ratio of successive penalties while choosing one, and on the way to a given one.
+_FINE, _COARSE = 1.2, 1.7
+_SWEEPS_PER_PENALTY, _MOST_SWEEPS = 2, 50
+# The range of penalties, as a share of the first.
+_DEPTH = 1e-4
+# The search ends once the held-out squared error has twice in a row been this far above its least.
+_WORSE = 1.01
+# Sweeps end when the singular values move by less than this, relative to their norm.
+_SETTLED = 5e-3
+
+
+class _Scales(NamedTuple):
+    """What the pattern alone says of the spectrum, for entries of unit variance."""
+
+    density: float
+    noise: float
+    """The spectral norm of noise on evenly spread entries."""
+    ceiling: float
+    """A penalty above the spectral norm of noise on these entries."""
+    dtype: np.dtype
+
+    @classmethod
+    def of(cls, matrix: Sparse) -> _Scales:
+        counts = matrix.pattern.lengths, matrix.pattern.transposed[0].lengths
+        return cls(
+            max(matrix.pattern.size / math.prod(matrix.shape), _LEAST_DENSITY),
+            sum(math.sqrt(count.mean()) for count in counts),
+            1.5 * sum(math.sqrt(count.max()) for count in counts),
+            matrix.dtype,
+        )
+
+    def knee(self, penalty: float) -> float:
+        """τ. It stops growing with λ, so that a large λ leaves only the offsets."""
+        return _KNEE * min(max(penalty, _DEPTH * self.noise), self.noise) / self.density
+
+    def sweep(self, penalty: float, seen: Observations, factors: Factors) -> Factors:
+        knee = self.knee(penalty)
+        weight = 2 * np.clip(penalty, 1e-9, 1e15) * math.sqrt(knee)
+        numbers = (np.asarray(x, self.dtype) for x in (weight, (_SMOOTHING * knee) ** 2))
+        f = SpectralFunction(Partial(_fourth_root, *numbers))
+        return alternating.sweep(f, _OFFSET_RIDGE, seen, factors)
+
+    def path(self, ratio: float, end: float = 0.0) -> np.ndarray:
+        """Falling penalties, all above `end`."""
+        penalties = self.ceiling / ratio ** np.arange(-math.log(_DEPTH, ratio))
+        return penalties[penalties > end]
+
+
+def _fourth_root(weight: Array, smoothing: Array, square: Array) -> Array:
+    return weight * (square + smoothing) ** 0.25
+
+
+def complete(matrix: Sparse, penalty: float | None, key: Array) -> tuple[Factors, float]:
+    """Factors and offsets that fit the stored entries, and the penalty λ, chosen here if `None`.
+
+    The entries should have mean 0 and variance 1.
+    """
+    scales, (start_key, split_key) = _Scales.of(matrix), jax.random.split(key)
+    seen = alternating.observe(matrix, np.ones(matrix.pattern.size, matrix.dtype))
+    size = np.asarray(scales.knee(scales.ceiling), matrix.dtype)
+
+    def at_rank(rank: int) -> tuple[Factors, float]:
+        factors = alternating.start(seen, rank, size, start_key)
+        if penalty is None:
+            factors, chosen = _choose(matrix, scales, factors, split_key)
+            return _settle(scales, chosen, seen, factors), chosen
+        for larger in scales.path(_COARSE, penalty).repeat(_SWEEPS_PER_PENALTY):
+            factors = scales.sweep(larger, seen, factors)
+        return _settle(scales, penalty, seen, factors), penalty
+
+    *smaller, largest = sorted({min(rank, *matrix.shape) for rank in RANKS})
+    for rank in smaller:
+        factors, chosen = at_rank(rank)
+        if np.asarray(factors.singular_values)[-1] < scales.knee(chosen):
+            return factors, chosen
+    return at_rank(largest)
+
+
+def _choose(matrix: Sparse, scales: _Scales, factors: Factors, key: Array) -> tuple[Factors, float]:
+    """The fit with the least error on entries that are held out of it, and its penalty."""
+    pattern = matrix.pattern
+    count = min(math.ceil(_HELD_OUT_SHARE * pattern.size), _MOST_HELD_OUT)
+    generator = np.random.default_rng(np.asarray(jax.random.key_data(key)))
+    held = np.sort(generator.choice(pattern.size, count, replace=False))
+    weights = np.ones(pattern.size, matrix.dtype)
+    weights[held] = 0
+    seen = alternating.observe(matrix, weights)
+    entries = pattern.rows[held], pattern.columns[held], np.asarray(matrix.values)[held]
+
+    best, errors = (factors, scales.ceiling), []
+    for penalty in scales.path(_FINE):
+        for _ in range(_SWEEPS_PER_PENALTY):
+            factors = scales.sweep(penalty, seen, factors)
+        errors.append(float(_squared_error(factors, *entries)))
+        if errors[-1] == min(errors):
+            best = factors, float(penalty)
+        if min(errors[-2:]) > _WORSE * min(errors):
+            break
+    # The spectral norm of noise grows as the square root of the number of entries.
+    return best[0], best[1] * math.sqrt(pattern.size / max(pattern.size - count, 1))
+
+
+@jax.jit
+def _squared_error(factors: Factors, rows: Array, columns: Array, values: Array) -> Array:
+    return jnp.mean((factors.entries_at(rows, columns) - values) ** 2)
+
+
+def _settle(scales: _Scales, penalty: float, seen: Observations, factors: Factors) -> Factors:
+    for done in range(1, _MOST_SWEEPS + 1):
+        before = np.asarray(factors.singular_values)
+        factors = scales.sweep(penalty, seen, factors)
+        change = np.linalg.norm(np.asarray(factors.singular_values) - before)
+        if done > _SWEEPS_PER_PENALTY and change <= _SETTLED * np.linalg.norm(before):
+            break
+    return factors
