@@ -107,7 +107,7 @@ class Eigenvalues(AbstractMeasure):
         return Estimate(value, floor, status, hull, degree, matvecs, matvecs, freedom, floor)
 
     def between(self, lower: Array, upper: Array) -> Array:
-        (nodes, weights), slack = self.quadrature(), 4 * self.record.movement
+        weights, slack = self.quadrature()[1], 4 * self.record.movement
         totals = jnp.pad(jnp.cumsum(weights), (1, 0))
         first = jnp.searchsorted(self.found.values, lower - slack, side="left")
         return (

@@ -20,7 +20,9 @@ from jaxspec.operators.inverse_factors import banded, vecchia
 from jaxspec.operators.kernel import Kernel
 from jaxspec.operators.kronecker import Kronecker
 from jaxspec.operators.matvec import Matvec
+from jaxspec.operators.pauli import PauliSum
 from jaxspec.operators.preconditioned import Preconditioned
+from jaxspec.operators.pauli import PauliSum
 from jaxspec.operators.preconditioners import jacobi, nystrom
 from jaxspec.operators.sandwich import Gram, Sandwich
 from jaxspec.operators.sparse import Sparse
@@ -43,6 +45,7 @@ __all__ = [
     "Kronecker",
     "Matvec",
     "Preconditioned",
+    "PauliSum",
     "Preconditioner",
     "Product",
     "Sandwich",

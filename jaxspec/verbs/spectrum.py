@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import Tracer
-from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxspec import functions
@@ -23,6 +22,7 @@ from jaxspec.methods.chebyshev.measure import SHORT
 from jaxspec.methods.chebyshev.recording import Request, record
 from jaxspec.methods.checks import as_square
 from jaxspec.methods.derivatives import constant
+from jaxspec.methods.gibbs import log_partition
 from jaxspec.methods.interval import Knowledge
 from jaxspec.methods.measure import PLOT_DEGREE, AbstractMeasure, Eigenvalues
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
@@ -77,7 +77,7 @@ class Spectrum(eqx.Module):
 
     def log_trace_exp(self, scale: ArrayLike = 1.0) -> Array:
         """log tr exp(scale · A) for each entry of `scale`, without overflow."""
-        return delivered(*_log_trace_exp(self.measure, self._real(scale)), self.throw)
+        return delivered(*log_partition(self.measure, self._real(scale)), self.throw)
 
     def count(self, lower: ArrayLike | None = None, upper: ArrayLike | None = None) -> Array:
         """The number of eigenvalues in [lower, upper], for ends that broadcast. `None` is no end.
@@ -205,28 +205,6 @@ def _for_plot(method: Chebyshev, operator: AbstractOperator, degree: int, key: A
     return Request(functions.power(1), degree, size, Knowledge(interval, final=True), status)
 
 
-def tilted(measure: AbstractMeasure, scale: Array) -> tuple[Partial, Array]:
-    """exp(scale · x − top), which is at most 1 on the spectrum, and `top`."""
-    top = lax.stop_gradient(jnp.max(scale * jnp.stack(measure.record.interval)))
-    return Partial(_exp_of_line, scale, top), top
-
-
-def _exp_of_line(scale: Array, top: Array, x: Array) -> Array:
-    return jnp.exp(scale * x - top)
-
-
-def logarithm_status(result: Estimate) -> Any:
-    """The status of a sum of positive terms whose logarithm is wanted."""
-    lost = (result.value <= 0) | (result.floor > 0.1 * result.value)
-    return combined(result.status, first_failure((lost, Status.logarithm)))
-
-
-def first_of(statuses: Any) -> Any:
-    """The first that is not ok in a vector of statuses."""
-    failed = jnp.argmax(statuses != Status.ok)
-    return jax.tree.map(lambda codes: codes[failed], statuses)
-
-
 @eqx.filter_jit
 def _estimate(measure: AbstractMeasure, f: SpectralFunction) -> Estimate:
     result = measure.estimate(f)
@@ -236,18 +214,6 @@ def _estimate(measure: AbstractMeasure, f: SpectralFunction) -> Estimate:
         constant(result),
         (poisoned(result.value, status), poisoned(constant(result.stderr), status), status),
     )
-
-
-@eqx.filter_jit
-def _log_trace_exp(measure: AbstractMeasure, scales: Array) -> tuple[Array, Any]:
-    def one(scale: Array) -> tuple[Array, Any]:
-        f, top = tilted(measure, scale)
-        result = _estimate(measure, SpectralFunction(f))
-        status = logarithm_status(result)
-        return poisoned(jnp.log(result.value) + top, status), status
-
-    values, statuses = jax.vmap(one)(scales.ravel())
-    return values.reshape(scales.shape), first_of(statuses) if scales.size else Status.ok
 
 
 @eqx.filter_jit

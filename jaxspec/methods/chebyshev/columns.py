@@ -15,7 +15,7 @@ from jaxspec.probes import Colored
 
 
 class Columns(NamedTuple):
-    """Blocks of columns v, with E Σ weight · v vᴴ = I. The basis may be switched off at run time."""
+    """Blocks of columns v, with E Σ weight · v vᴴ = I. The basis may be off at run time."""
 
     probes: Colored
     deflated: int

@@ -1,0 +1,207 @@
+"""Measures of an undirected graph that count its closed walks, through exp(A).
+
+A graph is a networkx graph, an integer array with one edge in each row, or an adjacency matrix in
+any form that `as_operator` takes. To use the weights of the first two, pass
+`adjacency(graph, weight)[0]`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array
+from jax.core import Tracer
+
+from jaxspec.functions import relative_exp
+from jaxspec.methods.base import AbstractMethod
+from jaxspec.methods.chebyshev import Chebyshev
+from jaxspec.methods.checks import as_key, as_square, inspect
+from jaxspec.methods.derivatives import constant
+from jaxspec.methods.status import Status
+from jaxspec.operators import AbstractOperator
+from jaxspec.probes import positive_integer
+from jaxspec.verbs.calling import DEFAULT_METHOD
+from jaxspec.verbs.entries import diagonal, entries, log_diagonal_exp
+from jaxspec.verbs.products import apply
+from jaxspec.verbs.sums import log_trace_exp
+
+_DIRECTED = (
+    "The graph is directed, and these measures need an undirected one. Pass "
+    "graph.to_undirected(), or A + A.T for a matrix."
+)
+# Each round of `edges_to_add` finds this many columns of exp(A).
+_POOL = 64
+
+
+def adjacency(graph: Any, weight: Any = None) -> tuple[AbstractOperator, Sequence[Hashable]]:
+    """The adjacency matrix as an operator, and the node of each of its rows.
+
+    As in networkx, every edge counts 1 unless `weight` names an attribute of a networkx graph, or
+    gives a number for each row of an array of edges. Such an array has the nodes that it mentions,
+    in order, and an edge that it repeats counts once. A matrix is taken as it is.
+    """
+    if hasattr(graph, "is_directed"):  # networkx, which is not a dependency
+        return _from_networkx(graph, weight)
+    graph = np.asarray(graph) if isinstance(graph, list | tuple) else graph
+    if eqx.is_array(graph) and graph.shape[1:] == (2,) and graph.dtype.kind in "iuU":
+        return _from_edges(np.asarray(graph), weight)
+    if weight is not None:
+        raise ValueError("The entries of a matrix are its weights already: leave out `weight`.")
+    operator = as_square(graph)
+    if operator.shape[0]:
+        directed = _inspect(constant(operator), jax.random.key(0)).status == Status.not_hermitian
+        if not isinstance(directed, Tracer) and directed:
+            raise ValueError(_DIRECTED)
+    return operator, range(operator.shape[0])
+
+
+def log_estrada_index(
+    graph: Any, *, key: Array | None = None, method: AbstractMethod = DEFAULT_METHOD
+) -> Array:
+    """log tr exp(A). The index itself overflows float32 once an eigenvalue passes 88."""
+    return log_trace_exp(adjacency(graph)[0], key=key, method=method)
+
+
+def natural_connectivity(
+    graph: Any, *, key: Array | None = None, method: AbstractMethod = DEFAULT_METHOD
+) -> Array:
+    """log(tr exp(A) / n), which grows with the number of alternative routes."""
+    operator, nodes = adjacency(graph)
+    if not nodes:
+        raise ValueError("A graph with no nodes has no natural connectivity.")
+    return log_trace_exp(operator, key=key, method=method) - math.log(len(nodes))
+
+
+def log_subgraph_centrality(
+    graph: Any, *, key: Array | None = None, method: AbstractMethod = DEFAULT_METHOD
+) -> Array:
+    """log exp(A)_ii for each node, in the order of `adjacency(graph)[1]`."""
+    return log_diagonal_exp(adjacency(graph)[0], key=key, method=method)
+
+
+def edges_to_add(
+    graph: Any, k: int, *, key: Array, candidates: Any = None, rounds: int = 16
+) -> list[tuple[Hashable, Hashable]]:
+    """k new edges of weight 1 that raise the natural connectivity, as pairs of nodes.
+
+    The slope of tr exp(A) in an edge is 2 exp(A)_ij. Each of `rounds` takes its share of the edges
+    by that slope, on the graph so far. An edge has one end among the 64 most central nodes, or is
+    one of the pairs in `candidates`.
+    """
+    (operator, nodes), key = adjacency(graph), as_key(key)
+    size, k = len(nodes), positive_integer(k, "k")
+    share = -(-k // positive_integer(rounds, "rounds"))
+    pairs = None if candidates is None else _rows_of(candidates, nodes)
+    picked, exhausted = np.zeros((0, 2), int), np.zeros(size, bool)
+    priority = np.zeros(size)
+    if pairs is None and size > _POOL:
+        priority = np.asarray(diagonal(relative_exp, operator, key=key))
+    while len(picked) < k:
+        if exhausted.all() or (pairs is not None and not len(pairs)):
+            raise ValueError(f"Cannot add {k} edges: only {len(picked)} of those allowed are new.")
+        key = jax.random.fold_in(key, 5)
+        current = operator + _Edges.of(picked, k, operator)
+        if pairs is not None and size > _POOL:
+            priority = _screen(current, pairs, key)
+        pool = np.argsort(np.where(exhausted, np.inf, -priority), stable=True)[:_POOL]
+        units = jax.nn.one_hot(pool, size, dtype=operator.dtype, axis=0)
+        walks = np.asarray(apply(relative_exp, current, units, key=key).real)
+        free = np.asarray(_neighbors(current, units) == 0)
+        if pairs is not None:
+            free = free & (_matrix(pairs, np.ones(len(pairs)), size)[:, pool].toarray() > 0)
+        other, place = np.nonzero(free & (np.arange(size)[:, None] != pool))
+        exhausted[np.delete(pool, np.unique(place))] = True
+        wanted = min(share, k - len(picked))
+        # An edge within the pool is listed from both of its ends.
+        best = np.argsort(-walks[other, place], stable=True)[: 2 * wanted]
+        found = np.sort(np.stack([other[best], pool[place[best]]], axis=1), axis=1)
+        first = np.sort(np.unique(found, axis=0, return_index=True)[1])[:wanted]
+        picked = np.vstack([picked, found[first]])
+        # By Cauchy and Schwarz, exp(A)_jj ≥ exp(A)_ji² / exp(A)_ii: the pool follows the new edges.
+        own = walks[pool, np.arange(len(pool))]
+        priority = np.max(walks**2 / np.maximum(own, 1e-4 * abs(own).max() + 1e-30), axis=1)
+    return [(nodes[i], nodes[j]) for i, j in picked.tolist()]
+
+
+class _Edges(AbstractOperator):
+    """A fixed number of edges, some of weight 0, so that adding one does not compile afresh."""
+
+    ends: Array
+    weights: Array
+    size: int = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, pairs: np.ndarray, capacity: int, like: AbstractOperator) -> _Edges:
+        ends = jnp.asarray(np.pad(pairs, ((0, capacity - len(pairs)), (0, 0))))
+        return cls(ends, jnp.asarray(np.arange(capacity) < len(pairs), like.dtype), like.shape[0])
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.size, self.size)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.weights.dtype
+
+    def matmat(self, block: Array) -> Array:
+        across = self.weights[:, None, None] * block[self.ends[:, ::-1]]
+        return jnp.zeros_like(block).at[self.ends].add(across)
+
+
+_inspect = eqx.filter_jit(inspect)
+_neighbors = eqx.filter_jit(lambda operator, units: operator.matmat(units))
+
+
+def _screen(operator: AbstractOperator, pairs: np.ndarray, key: Array) -> np.ndarray:
+    """For each node, a noisy slope of the best candidate that starts there."""
+    slopes = entries(relative_exp, operator, *pairs.T, key=key, method=Chebyshev(_POOL))
+    best = np.full(operator.shape[0], -np.finfo(float).max)
+    np.maximum.at(best, pairs[:, 0], np.asarray(slopes.real))
+    return best
+
+
+def _rows_of(pairs: Any, nodes: Sequence[Hashable]) -> np.ndarray:
+    """Distinct pairs of nodes as pairs of rows, the lesser first."""
+    row = {node: index for index, node in enumerate(nodes)}
+    pairs = np.asarray(pairs).tolist() if eqx.is_array(pairs) else pairs
+    try:
+        rows = np.array([(row[u], row[v]) for u, v in pairs], int).reshape(-1, 2)
+    except KeyError as error:
+        raise ValueError(f"A candidate ends at {error}, which is not in the graph.") from error
+    return np.unique(np.sort(rows, axis=1), axis=0)
+
+
+def _from_networkx(graph: Any, weight: Any) -> tuple[AbstractOperator, list[Hashable]]:
+    if graph.is_directed():
+        raise ValueError(_DIRECTED)
+    row = {node: index for index, node in enumerate(graph)}
+    edges = list(graph.edges(data=weight, default=1) if weight else graph.edges())
+    pairs = np.array([(row[edge[0]], row[edge[1]]) for edge in edges], int).reshape(-1, 2)
+    weights = np.array([edge[2] if weight else 1 for edge in edges], float)
+    matrix = _matrix(pairs, weights, len(row))
+    return as_square(matrix if weight else matrix.sign()), list(row)
+
+
+def _from_edges(edges: np.ndarray, weight: Any) -> tuple[AbstractOperator, list[Hashable]]:
+    weights = np.ones(len(edges)) if weight is None else np.asarray(weight)
+    if weights.shape != (len(edges),):
+        raise ValueError(f"`weight` needs one number for each of {len(edges)} edges, not {weight}.")
+    nodes, rows = np.unique(edges, return_inverse=True)
+    pairs, first, same = np.unique(np.sort(rows, 1), axis=0, return_index=True, return_inverse=True)
+    if not np.array_equal(weights[first][same.ravel()], weights, equal_nan=True):
+        raise ValueError("An edge is listed twice with different weights. " + _DIRECTED)
+    return as_square(_matrix(pairs, weights[first], len(nodes))), nodes.tolist()
+
+
+def _matrix(pairs: np.ndarray, weights: np.ndarray, size: int) -> Any:
+    """The symmetric matrix of these edges. A loop counts once, and parallel edges add."""
+    across = pairs[:, 0] != pairs[:, 1]
+    ends = np.vstack([pairs, pairs[across, ::-1]]).T
+    return scipy.sparse.csr_array((np.append(weights, weights[across]), ends), (size, size))
