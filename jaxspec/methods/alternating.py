@@ -10,16 +10,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxspec.functions import SpectralFunction
 from jaxspec.operators import Sparse
 from jaxspec.operators.base import matmul
-from jaxspec.operators.sparse.product import Packed
+from jaxspec.operators.sparse.product import Packed, pack
 
 # Each regression starts from the last solution, and is nearly diagonal in the singular vectors.
 _CONJUGATE_GRADIENT_STEPS = 2
@@ -46,58 +46,109 @@ class Factors(NamedTuple):
         return terms.sum(axis=1) + self.row_offsets[rows] + self.column_offsets[columns]
 
 
-class Observations(NamedTuple):
-    """The weights w and the products w ⊙ y, each packed along with its transpose."""
+class Rows(NamedTuple):
+    """The weights w and the products w ⊙ y, by row."""
 
     weights: Packed
     targets: Packed
 
-    @property
-    def T(self) -> Observations:
-        assert self.weights.adjoint is not None and self.targets.adjoint is not None
-        return Observations(self.weights.adjoint, self.targets.adjoint)
+
+Observations = tuple[Rows, Rows]
+"""Those of the matrix and of its transpose."""
 
 
-@eqx.filter_jit
-def observe(matrix: Sparse, weights: ArrayLike) -> Observations:
+class _Regressions(NamedTuple):
+    """(Fᵀ diag(w_i) F + diag(ridges)) x_i = Fᵀ diag(w_i) (y_i − b) for each row i, part solved."""
+
+    solution: Array
+    residual: Array
+    direction: Array
+    size: Array
+    """The squared norm of each residual, after Jacobi scaling."""
+
+
+def observe(matrix: Sparse, weights: np.ndarray) -> Observations:
     """The stored entries of a real `matrix`, with one weight ≥ 0 for each."""
-    weighted = matrix.with_values(weights * matrix.values)
-    return Observations(matrix.with_values(weights).staged(), weighted.staged())
+    transposed, order = matrix.pattern.transposed
+    vectors = weights, weights * np.asarray(matrix.values)
+    return (
+        Rows(*(_pack(matrix.pattern, vector) for vector in vectors)),
+        Rows(*(_pack(transposed, vector[order]) for vector in vectors)),
+    )
 
 
-@eqx.filter_jit
-def start(seen: Observations, rank: int, size: ArrayLike, key: Array) -> Factors:
+def start(matrix: Sparse, rank: int, size: float, generator: np.random.Generator) -> Factors:
     """Random right singular vectors, whose singular values `size` set the first weights."""
-    (rows, columns), dtype = seen.weights.shape, seen.weights.dtype
-    right = _cholesky_qr(jax.random.normal(key, (columns, rank), dtype))[0]
-    offsets = jnp.zeros(rows, dtype), jnp.zeros(columns, dtype)
-    return Factors(jnp.zeros((rows, rank), dtype), jnp.full(rank, size, dtype), right, *offsets)
+    rows, columns = matrix.shape
+    right = generator.normal(size=(columns, rank)) / columns**0.5
+    parts = np.zeros((rows, rank)), np.full(rank, size), right, np.zeros(rows), np.zeros(columns)
+    return Factors._make(jax.device_put(part.astype(matrix.dtype)) for part in parts)
 
 
-@eqx.filter_jit
-def sweep(f: SpectralFunction, ridge: ArrayLike, seen: Observations, factors: Factors) -> Factors:
+def sweep(f: SpectralFunction, ridge: float, seen: Observations, factors: Factors) -> Factors:
     """Refit the rows and then the columns."""
-    return _refit_rows(f, ridge, seen.T, _refit_rows(f, ridge, seen, factors).T).T
+    for rows in seen:
+        factors = _refit(f, ridge, rows, factors).T
+    return factors
 
 
-def _refit_rows(
-    f: SpectralFunction, ridge: ArrayLike, seen: Observations, factors: Factors
-) -> Factors:
+# The sparse kernels are compiled apart from what surrounds them. In one program, XLA compiles each
+# use anew, and recomputes a block for every gather from it, which is several times slower.
+_pack = jax.jit(pack, static_argnums=0)
+_times = jax.jit(Packed.matmat)
+_masked = jax.jit(Packed.masked)
+
+
+def _refit(f: SpectralFunction, ridge: float, rows: Rows, factors: Factors) -> Factors:
+    """A few steps of conjugate gradients for every row at once, and new singular vectors."""
+    guess, features, squares, offset_features, ridges = _pose(f, ridge, factors)
+
+    def gram_times(block: Array) -> Array:
+        return _times(_masked(rows.weights, block, features), features)
+
+    sums = _times(rows.targets, features), _times(rows.weights, offset_features), gram_times(guess)
+    state, diagonal = _begin(guess, ridges, _times(rows.weights, squares), *sums)
+    for _ in range(_CONJUGATE_GRADIENT_STEPS):
+        state = _advance(state, gram_times(state.direction), ridges, diagonal)
+    return _rotate(state.solution, factors)
+
+
+@jax.jit
+def _pose(f: SpectralFunction, ridge: float, factors: Factors) -> tuple[Array, ...]:
+    """The unknowns x_i = (L_i, a_i), the features F = (V, 1), F², diag(b) F and the ridges."""
     left, singular_values, right, row_offsets, column_offsets = factors
+    guess = jnp.column_stack([left * singular_values[None, :], row_offsets])
     features = jnp.column_stack([right, jnp.ones_like(column_offsets)])
     ridges = jnp.append(2 * f.derivative(singular_values**2), ridge)[None, :]
-    explained = seen.weights.matmat(column_offsets[:, None] * features)
-    solution = _regress(
-        seen.weights,
-        features,
-        ridges,
-        seen.targets.matmat(features) - explained,
-        jnp.column_stack([left * singular_values[None, :], row_offsets]),
-    )
+    return guess, features, features**2, column_offsets[:, None] * features, ridges
+
+
+@jax.jit
+def _begin(
+    guess: Array, ridges: Array, squares: Array, targets: Array, offsets: Array, fitted: Array
+) -> tuple[_Regressions, Array]:
+    residual, diagonal = targets - offsets - fitted - ridges * guess, squares + ridges
+    direction = residual / diagonal
+    return _Regressions(guess, residual, direction, _inner(residual, direction)), diagonal
+
+
+@jax.jit
+def _advance(state: _Regressions, image: Array, ridges: Array, diagonal: Array) -> _Regressions:
+    image += ridges * state.direction
+    length = _ratio(state.size, _inner(state.direction, image))
+    residual = state.residual - length * image
+    size = _inner(residual, residual / diagonal)
+    direction = residual / diagonal + _ratio(size, state.size) * state.direction
+    return _Regressions(state.solution + length * state.direction, residual, direction, size)
+
+
+@jax.jit
+def _rotate(solution: Array, factors: Factors) -> Factors:
+    """L Vᵀ as a singular value decomposition."""
     basis, triangle = _cholesky_qr(solution[:, :-1])
     inner_left, singular_values, inner_right = jnp.linalg.svd(triangle)
-    left, right = matmul(basis, inner_left), matmul(right, inner_right.T)
-    return Factors(left, singular_values, right, solution[:, -1], column_offsets)
+    left, right = matmul(basis, inner_left), matmul(factors.right, inner_right.T)
+    return Factors(left, singular_values, right, solution[:, -1], factors.column_offsets)
 
 
 def _cholesky_qr(block: Array) -> tuple[Array, Array]:
@@ -107,36 +158,15 @@ def _cholesky_qr(block: Array) -> tuple[Array, Array]:
     """
     identity, epsilon = jnp.eye(block.shape[1], dtype=block.dtype), jnp.finfo(block.dtype).eps
     norms = jnp.linalg.norm(block, axis=0, keepdims=True)
-    block = jnp.where(norms > 0, block / norms, 0)
+    block = _ratio(block, norms)
     gram = matmul(block.T, block) + 16 * len(identity) * epsilon * identity
     triangle = jnp.linalg.cholesky(gram, upper=True)
     return matmul(block, jnp.linalg.inv(triangle)), triangle * norms
 
 
-def _regress(weights: Packed, features: Array, ridges: Array, sums: Array, guess: Array) -> Array:
-    """Improve each row x of `guess` toward (Fᵀ diag(w_i) F + diag(ridges)) x = that row of `sums`.
+def _inner(first: Array, second: Array) -> Array:
+    return jnp.sum(first * second, axis=1, keepdims=True)
 
-    Every row runs its own conjugate gradients, with Jacobi scaling.
-    """
-    diagonal = weights.matmat(features**2) + ridges
 
-    def normal(block: Array) -> Array:
-        return weights.masked_matmat(block, features, features) + ridges * block
-
-    def inner(first: Array, second: Array) -> Array:
-        return jnp.sum(first * second, axis=1, keepdims=True)
-
-    def ratio(top: Array, bottom: Array) -> Array:
-        return jnp.where(bottom > 0, top / bottom, 0)
-
-    def step(_: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        solution, residual, direction, previous = state
-        size = inner(residual, residual / diagonal)
-        direction = residual / diagonal + ratio(size, previous) * direction
-        image = normal(direction)
-        length = ratio(size, inner(direction, image))
-        return solution + length * direction, residual - length * image, direction, size
-
-    zeros = jnp.zeros_like(guess)
-    state = (guess, sums - normal(guess), zeros, zeros[:, :1])
-    return lax.fori_loop(0, _CONJUGATE_GRADIENT_STEPS, step, state)[0]
+def _ratio(top: Array, bottom: Array) -> Array:
+    return jnp.where(bottom > 0, top / bottom, 0)

@@ -88,14 +88,15 @@ def complete(matrix: Sparse, penalty: float | None, key: Array) -> tuple[Factors
 
     The entries should have mean 0 and variance 1.
     """
-    scales, (start_key, split_key) = _Scales.of(matrix), jax.random.split(key)
+    scales = _Scales.of(matrix)
+    # Drawing on the host saves compiling a generator for each shape.
+    generator = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     seen = alternating.observe(matrix, np.ones(matrix.pattern.size, matrix.dtype))
-    size = np.asarray(scales.knee(scales.ceiling), matrix.dtype)
 
     def at_rank(rank: int) -> tuple[Factors, float]:
-        factors = alternating.start(seen, rank, size, start_key)
+        factors = alternating.start(matrix, rank, scales.knee(scales.ceiling), generator)
         if penalty is None:
-            factors, chosen = _choose(matrix, scales, factors, split_key)
+            factors, chosen = _choose(matrix, scales, factors, generator)
             return _settle(scales, chosen, seen, factors), chosen
         for larger in scales.path(_COARSE, penalty).repeat(_SWEEPS_PER_PENALTY):
             factors = scales.sweep(larger, seen, factors)
@@ -109,11 +110,12 @@ def complete(matrix: Sparse, penalty: float | None, key: Array) -> tuple[Factors
     return at_rank(largest)
 
 
-def _choose(matrix: Sparse, scales: _Scales, factors: Factors, key: Array) -> tuple[Factors, float]:
+def _choose(
+    matrix: Sparse, scales: _Scales, factors: Factors, generator: np.random.Generator
+) -> tuple[Factors, float]:
     """The fit with the least error on entries that are held out of it, and its penalty."""
     pattern = matrix.pattern
     count = min(math.ceil(_HELD_OUT_SHARE * pattern.size), _MOST_HELD_OUT)
-    generator = np.random.default_rng(np.asarray(jax.random.key_data(key)))
     held = np.sort(generator.choice(pattern.size, count, replace=False))
     weights = np.ones(pattern.size, matrix.dtype)
     weights[held] = 0

@@ -55,11 +55,11 @@ class Packed(AbstractOperator):
     def rmatmat(self, block: Array) -> Array:
         return multiply(self.adjoint or self, block, self)
 
-    def masked_matmat(self, left: Array, right: Array, block: Array) -> Array:
-        """(A ⊙ left rightᵀ) X, from the entries of left rightᵀ at the nonzeros alone."""
+    def masked(self, left: Array, right: Array) -> Packed:
+        """A ⊙ left rightᵀ, from the entries of left rightᵀ at the nonzeros. It has no adjoint."""
         pairs = zip(self.tables, self.tiers, strict=True)
         tables = tuple(table * _sample(left, right, tier) for table, tier in pairs)
-        return multiply(Packed(tables, self.tiers, self.shape, None), block)
+        return Packed(tables, self.tiers, self.shape, None)
 
 
 def multiply(matrix: Packed, block: Array, adjoint: Packed | None = None) -> Array:
