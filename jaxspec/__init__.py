@@ -1,6 +1,6 @@
 """Unbiased, differentiable spectral sums tr f(A) for matrices too large to factor."""
 
-from jaxspec import degree, functions, operators, optim, probes
+from jaxspec import degree, functions, operators, optim, plot, probes
 from jaxspec.methods.base import Estimate
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.exact import Exact
@@ -51,6 +51,7 @@ __all__ = [
     "nuclear_norm",
     "operators",
     "optim",
+    "plot",
     "probes",
     "quadratic_form",
     "schatten_norm",

@@ -29,6 +29,8 @@ from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
 from jaxspec.verbs.spectrum import spectra
 from jaxspec.verbs.sums import log_trace_exp
 
+_MOST_GAIN = 50
+
 
 def pauli_sum(strings: Iterable[str], coefficients: ArrayLike) -> PauliSum:
     """Σ_t c_t P_t as an operator, for strings such as "ZZI". Gradients reach the coefficients."""
@@ -138,12 +140,14 @@ def max_entropy(
     else:
         family = _Matrices([_observable(each, means.dtype) for each in observables])
     method, key = method_and_key(method, key)
-    schedule = optax.cosine_decay_schedule(0.3, max(steps, 1))
+    schedule = optax.cosine_decay_schedule(0.1, max(steps, 1))
     optimizer = optimizer or optax.adam(schedule, b1=0.9, b2=0.95)
     sizes = family.sizes().astype(means.dtype)
     dual = _Dual(family, sizes, means, errors, method)
-    fit = minimize(dual, jnp.zeros_like(means), optimizer, key=key, steps=steps)
-    return GibbsState(family(fit.params / sizes), fit.params / sizes, fit)
+    start = (jnp.zeros_like(means), jnp.asarray(0.1, means.dtype))
+    fit = minimize(dual, start, optimizer, key=key, steps=steps)
+    coefficients = dual.coefficients(fit.params)
+    return GibbsState(family(coefficients), coefficients, fit)
 
 
 def pauli_means(
@@ -204,8 +208,13 @@ class _Dual(eqx.Module):
     stderr: Array
     method: AbstractMethod
 
-    def __call__(self, params: Array, key: Array) -> Array:
-        c = params / self.sizes
+    def coefficients(self, params: tuple[Array, Array]) -> Array:
+        """A nearly pure state needs large ones, which a common gain reaches in few steps."""
+        direction, gain = params
+        return (1 + jnp.minimum(gain**2, _MOST_GAIN)) * direction / self.sizes
+
+    def __call__(self, params: tuple[Array, Array], key: Array) -> Array:
+        c = self.coefficients(params)
         log_z = log_trace_exp(self.family(-c), key=key, method=self.method)
         return log_z + jnp.sum(c * self.means + (self.stderr * c) ** 2 / 2)
 

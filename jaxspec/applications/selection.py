@@ -25,7 +25,7 @@ from jaxspec.probes import positive_integer
 from jaxspec.verbs.products import solve
 from jaxspec.verbs.sums import logdet, trace_inverse
 
-_SHORTLIST = 1024
+_SHORTLIST, _SENSOR_SHORTLIST = 1024, 4096
 _COLUMNS = 128
 # Weights stay this far from 0 and 1, and pivots this far above 0, which bounds κ and the gradient.
 _MARGIN = 0.02
@@ -101,7 +101,7 @@ def a_optimal(
 
     P is the prior's positive definite precision, and `noise` is the variance of a reading.
     `sensors` is a vector of the coordinates that can be read, or a matrix with one row for each
-    sensor. The convex relaxation, descended for `steps`, shortlists 1,024 sensors. Those are
+    sensor. The convex relaxation, descended for `steps`, shortlists 4,096 sensors. Those are
     rounded with their exact covariances, greedily and then by exchanges.
     """
     prior, key = as_square(precision), as_key(key)
@@ -114,7 +114,7 @@ def a_optimal(
     weights = _relax(loss, count, k, descent_key, steps) + _MARGIN * k / count
     # The weights of near substitutes are spread thin, so the largest would all lie together.
     lottery = np.log(weights) + np.asarray(jax.random.gumbel(sample_key, (count,)))
-    items = np.sort(np.argsort(-lottery)[: max(_SHORTLIST, 4 * k)])
+    items = np.sort(np.argsort(-lottery)[: max(_SENSOR_SHORTLIST, 2 * k)])
 
     # With X = P⁻¹Sᵀ, a set T lowers the trace by tr (S X + noise · I)_TT⁻¹ (XᵀX)_TT.
     def covariances(part: np.ndarray) -> np.ndarray:

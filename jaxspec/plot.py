@@ -1,0 +1,80 @@
+"""Plots of the library's results, with matplotlib from the extra `plot`.
+
+Each function draws on `ax`, or on new axes, and returns them. Other keywords style the line.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxspec.methods.base import Estimate
+from jaxspec.optim import Fit
+from jaxspec.verbs.spectrum import Spectrum
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["convergence", "density", "history"]
+
+_BAND = {"alpha": 0.2, "linewidth": 0}
+
+
+def density(
+    spectrum: Spectrum,
+    ax: Axes | None = None,
+    *,
+    grid: ArrayLike | None = None,
+    width: ArrayLike | None = None,
+    **style: Any,
+) -> Axes:
+    """The density of eigenvalues. `grid` and `width` are those of `Spectrum.density`."""
+    x, y = map(np.asarray, spectrum.density(grid, width))
+    ax = _axes(ax, "eigenvalue", "density")
+    (line,) = ax.plot(x, y, **style)
+    ax.fill_between(x, y, color=line.get_color(), **_BAND)
+    return ax
+
+
+def convergence(
+    estimates: Sequence[Estimate],
+    ax: Axes | None = None,
+    *,
+    exact: float | None = None,
+    level: float = 0.95,
+    **style: Any,
+) -> Axes:
+    """Estimates of one sum against their cost, inside their confidence intervals."""
+    if isinstance(estimates, Estimate) or not len(estimates):
+        raise ValueError("Pass a list of estimates, such as one for each number of probes.")
+    rows = sorted(tuple(map(float, (x.matvecs, x.value, *x.interval(level)))) for x in estimates)
+    products, values, lower, upper = np.transpose(rows)
+    ax = _axes(ax, "matrix-vector products", f"estimate, with {100 * level:g}% interval")
+    (line,) = ax.semilogx(products, values, **{"marker": "o", **style})
+    ax.fill_between(products, lower, upper, color=line.get_color(), **_BAND)
+    if exact is not None:
+        ax.axhline(exact, color="black", linestyle="--", linewidth=1, label="exact")
+    return ax
+
+
+def history(fit: Fit, ax: Axes | None = None, **style: Any) -> Axes:
+    """The loss before each step. A resumed fit starts where the last one stopped."""
+    losses = np.asarray(fit.losses)
+    ax = _axes(ax, "step", "loss")
+    ax.plot(np.max(np.asarray(fit.state.step)) + np.arange(-losses.shape[-1], 0), losses.T, **style)
+    return ax
+
+
+def _axes(ax: Axes | None, xlabel: str, ylabel: str) -> Axes:
+    if ax is None:
+        try:
+            pyplot = importlib.import_module("matplotlib.pyplot")
+        except ImportError as error:
+            raise ImportError("jaxspec.plot needs matplotlib: install the extra `plot`.") from error
+        return _axes(pyplot.subplots(layout="constrained")[1], xlabel, ylabel)
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    return ax
