@@ -1,0 +1,197 @@
+"""Gaussian processes against dense formulas in NumPy."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.optimize
+import scipy.special
+import scipy.stats
+
+import jaxspec as js
+from jaxspec.applications import gp
+from jaxspec.applications.gp import posterior as posterior_module
+
+KEY = jax.random.key(0)
+
+
+def gram(kernel, left, right=None):
+    right = left if right is None else right
+    left, right = (np.asarray(x, float).reshape(len(x), -1) for x in (left, right))
+    return np.asarray(
+        jax.jit(jax.vmap(jax.vmap(kernel.__call__, (None, 0)), (0, None)))(left, right)
+    )
+
+
+def dense_posterior(kernel, x, y, noise, at):
+    cross = gram(kernel, x, at)
+    weights = np.linalg.solve(gram(kernel, x) + noise * np.eye(len(x)), cross)
+    return weights.T @ y, gram(kernel, at) - cross.T @ weights
+
+
+def mesh(*sizes):
+    return np.indices(sizes).reshape(len(sizes), -1).T
+
+
+@pytest.fixture(scope="module")
+def series():
+    """Integer times, unsorted, with gaps and repeats, and a smooth signal."""
+    random = np.random.default_rng(0)
+    times = random.integers(400, size=300)
+    return times, np.sin(times / 9) + np.cos(times / 23) + 0.2 * random.normal(size=300)
+
+
+@pytest.mark.parametrize("nu", [0.5, 1.5, 2.5, 3.5])
+def test_matern_is_the_bessel_formula(nu):
+    kernel, offset = gp.Matern(nu, [0.5, 2.0], 3.0), np.array([0.3, -1.1])
+    s = np.sqrt(2 * nu) * np.linalg.norm(offset / [0.5, 2.0])
+    expected = 3 * 2 ** (1 - nu) / scipy.special.gamma(nu) * s**nu * scipy.special.kv(nu, s)
+    np.testing.assert_allclose(kernel(offset, 0 * offset), expected, rtol=1e-12)
+    at_zero = jax.jit(jax.grad(lambda kernel: kernel(offset, offset)))(kernel)
+    np.testing.assert_allclose([*at_zero.lengthscale, at_zero.variance], [0, 0, 1], atol=1e-12)
+
+
+def test_sums_and_products_take_numbers_and_functions():
+    kernel = 2 * gp.RBF(0.5) * gp.Custom(lambda a, b, c: c + a @ b, c=3) + (lambda a, b: a @ b) + 1
+    np.testing.assert_allclose(kernel(np.ones(1), np.full(1, 2.0)), 10 * np.exp(-2) + 3)
+
+
+def tilted(left, right):
+    """Stationary, but not even in each coordinate alone."""
+    return jnp.exp(-(jnp.sum(left - right) ** 2) / 9 - jnp.sum((left - right) ** 2) / 20)
+
+
+SHUFFLED = np.random.default_rng(0).permutation(72)
+LAYOUTS = {
+    "gaps and repeats": (gp.Matern(1.5, 0.3), 1.7e9 + 0.1 * (SHUFFLED[:50] // 2), 0.1, 1e-5),
+    "kronecker": (gp.RBF([1.0, 4.0], 2.0), mesh(9, 8)[SHUFFLED] * [0.5, 2], [0.5, 2], 1e-12),
+    "convolution": (gp.RBF() + tilted, mesh(9, 8)[SHUFFLED[:60]], 1, 1e-12),
+    "interpolated": (gp.RBF(2.0), np.random.default_rng(0).uniform(-3, 3, (50, 2)), 0.25, 1e-4),
+}
+
+
+@pytest.mark.parametrize(("kernel", "x", "grid", "error"), LAYOUTS.values(), ids=LAYOUTS)
+def test_grids_give_the_kernel_matrix(kernel, x, grid, error):
+    matrix = jax.jit(lambda: gp.covariance(kernel, x, 0.1, grid=grid).to_dense())()
+    np.testing.assert_allclose(matrix, gram(kernel, x) + 0.1 * np.eye(len(x)), atol=error)
+
+
+def test_the_likelihood_and_its_gradient_are_unbiased():
+    x = mesh(16, 15)[np.random.default_rng(0).permutation(240)[:200]]
+    y = np.sin(x @ [0.3, 0.2]) + 0.1 * np.random.default_rng(1).normal(size=200)
+    distances = np.linalg.norm(x[:, None] - x[None], axis=-1)
+
+    def exact(theta):
+        s = np.sqrt(3) * distances / theta[0]
+        matrix = theta[1] * (1 + s) * np.exp(-s) + theta[2] * np.eye(200)
+        return scipy.stats.multivariate_normal.logpdf(y, cov=matrix)
+
+    def estimate(theta, key):
+        return gp.log_likelihood(gp.Matern(1.5, *theta[:2]), x, y, theta[2], key=key, grid=1)
+
+    theta, draw = np.array([4.0, 0.7, 0.02]), jax.jit(jax.value_and_grad(estimate))
+    draws = np.array([np.append(*draw(theta, key)) for key in jax.random.split(KEY, 50)])
+    slopes = [(exact(theta + step) - exact(theta - step)) / 2e-6 for step in 1e-6 * np.eye(3)]
+    errors = draws.std(axis=0, ddof=1) / 50**0.5
+    assert np.all(abs(draws.mean(axis=0) - [exact(theta), *slopes]) < 4 * errors)
+    assert np.all(errors < 0.02 * abs(draws.mean(axis=0)))
+
+
+def test_the_posterior_is_the_dense_one(series, monkeypatch):
+    kernel, at = gp.RBF(12.0, 0.8), np.array([-30, 7, 8, 150, 151, 410])
+    posterior = gp.condition(kernel, *series, 0.05, grid=1)
+    mean, covariance = dense_posterior(kernel, *series, 0.05, at)
+    np.testing.assert_allclose(posterior.mean(at), mean, atol=1e-8)
+    np.testing.assert_allclose(posterior.variance(at), np.diag(covariance), rtol=1e-6)
+
+    def assert_distributed(samples):
+        white = np.linalg.solve(np.linalg.cholesky(covariance), (samples - mean[None]).T)
+        assert abs(white.mean(axis=1)).max() < 4 / 400**0.5
+        assert abs(np.cov(white) - np.eye(6)).max() < 4 * (2 / 400) ** 0.5
+
+    assert_distributed(posterior.sample(at, KEY, 400))
+    # The routes for many points, on few.
+    monkeypatch.setattr(posterior_module, "_DENSE_SAMPLES", 0)
+    monkeypatch.setattr(posterior_module, "_DIRECT_ENTRIES", 0)
+    np.testing.assert_allclose(posterior.mean(at), mean, atol=1e-8)
+    assert_distributed(posterior.sample(at, KEY, 400))
+
+
+def test_interpolation_is_accurate_or_warns(series):
+    x, y = series[0] + np.random.default_rng(0).uniform(size=300), series[1]
+    mean, _ = dense_posterior(gp.RBF(12.0), x, y, 0.05, x[:5] + 0.3)
+    posterior = gp.condition(gp.RBF(12.0), x, y, 0.05, grid=1)
+    np.testing.assert_allclose(posterior.mean(x[:5] + 0.3), mean, atol=1e-4)
+    with pytest.warns(UserWarning, match="finer"):
+        gp.condition(gp.RBF(0.4), x, y, 0.05, grid=1)
+
+
+def test_fit_finds_the_optimum_at_any_scale_in_float32(series):
+    pandas = pytest.importorskip("pandas")
+    times, values = series
+    squares = (times[:, None] - times[None]) ** 2
+
+    def exact(logs):
+        length, variance, noise = np.exp(logs)
+        matrix = variance * np.exp(-squares / (2 * length**2)) + noise * np.eye(300)
+        centered = values - values.mean()
+        return (centered @ np.linalg.solve(matrix, centered) + np.linalg.slogdet(matrix)[1]) / 2
+
+    best = scipy.optimize.minimize(exact, np.log([15, 1, 0.04]), method="L-BFGS-B").fun
+    for scale in (1e-6, 1e6):
+        x, y = pandas.Series(1_700_000_000 + 3600 * times), pandas.Series(scale * (values + 500))
+        with jax.enable_x64(False):
+            posterior = gp.fit(gp.RBF(), x, y, key=KEY)
+            predictions = np.asarray(posterior.mean(x))
+        found = [posterior.kernel.lengthscale, posterior.kernel.variance, posterior.noise]
+        assert exact(np.log(np.array(found, float) / [3600, scale**2, scale**2])) < best + 0.1
+        assert len(posterior.losses) < 15 and predictions.dtype == np.float32
+        assert np.std(predictions / scale - values - 500) < 0.21
+
+    with jax.enable_x64(False):
+        with pytest.warns(UserWarning, match="not converged"):
+            gp.fit(gp.RBF(), x, y, key=KEY, steps=1)
+        with pytest.warns(UserWarning, match="float64"):
+            gp.fit(gp.RBF(), x, np.sin(times / 9), key=KEY)
+
+
+class Linear(eqx.Module):
+    weights: jax.Array
+
+    def __call__(self, left, right):
+        return (left @ self.weights) * (right @ self.weights)
+
+
+def test_fit_trains_ard_and_the_parameters_of_a_users_kernel():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(80, 2))
+    y = np.sin(2 * x[:, 0]) + 3 * x[:, 1] + 0.05 * random.normal(size=80)
+    kernel = gp.RBF(np.ones(2)) + Linear(jnp.array([0.5, 0.5]))
+    fitted = gp.fit(kernel, x, y, method=js.Exact()).kernel
+    assert fitted.left.lengthscale[1] > 10 * fitted.left.lengthscale[0]
+    assert abs(abs(fitted.right.function.weights[1]) - 3) < 0.5
+
+
+X, Y = np.arange(4.0), np.ones(4)
+MISTAKES = {
+    "NaN or infinite values, the first in row 2": lambda: gp.fit(gp.RBF(), X, [1, 1, np.nan, 1]),
+    r"y must have shape \(4,\)": lambda: gp.condition(gp.RBF(), X, Y[:3], 0.1),
+    "times in a unit": lambda: gp.condition(gp.RBF(), X.astype("datetime64[s]"), Y, 0.1),
+    "noise must be positive": lambda: gp.condition(gp.RBF(), X, Y, 0.0),
+    "lengthscale must be positive": lambda: gp.RBF(-1.0),
+    "`nu` is": lambda: gp.Matern(1.0),
+    "2 length scales": lambda: gp.condition(gp.RBF([1, 2]), X, Y, 0.1),
+    "is the spacing": lambda: gp.condition(gp.RBF(), X, Y, 0.1, grid=X),
+    "wider spacing": lambda: gp.condition(gp.RBF(), X, Y, 0.1, grid=1e-9),
+    "stationary": lambda: gp.condition(lambda a, b: a @ b, X, Y, 0.1, grid=1),
+    "Close over": lambda: jax.jit(lambda x: gp.condition(gp.RBF(), x, Y, 0.1, grid=1))(X),
+    "at least one point": lambda: gp.fit(gp.RBF(), [], [], key=KEY),
+    "pass one key": lambda: gp.log_likelihood(gp.RBF(), X, Y, 0.1),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_mistakes_are_named(message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        MISTAKES[message]()
