@@ -85,11 +85,13 @@ def search(
         )
         return enough(found) | (steps >= limit) | jnp.isnan(lanczos[2]), found, lanczos
 
-    start = jax.random.normal(key, (rows, 1), operator.dtype)
-    start /= jnp.linalg.norm(start)
-    nothing, zeros = unsearched(real, limit), jnp.zeros(limit, real)
-    lanczos = (jnp.zeros_like(start), start, jnp.zeros((), real), zeros, zeros)
-    return lax.while_loop(lambda state: ~state[0], extend, (skip, nothing, lanczos))[1]
+    def run(nothing: Search) -> Search:
+        start, zeros = jax.random.normal(key, (rows, 1), operator.dtype), nothing.diagonal
+        start /= jnp.linalg.norm(start)
+        lanczos = (jnp.zeros_like(start), start, jnp.zeros((), real), zeros, zeros)
+        return lax.while_loop(lambda state: ~state[0], extend, (skip, nothing, lanczos))[1]
+
+    return lax.cond(skip, lambda nothing: nothing, run, unsearched(real, limit))
 
 
 def unsearched(dtype: np.dtype, limit: int) -> Search:

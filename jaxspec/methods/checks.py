@@ -32,13 +32,15 @@ class Inspection(NamedTuple):
 
 
 def inspect(operator: AbstractOperator, key: Array) -> Inspection:
-    """Test that the operator is finite, linear and Hermitian, on Gaussian u and v and their sum.
+    """Test that the operator is finite, linear and Hermitian, on random u and v and their sum.
 
     A(u + v) − Au − Av measures the round-off, which a preconditioner can amplify, and
     uᴴAv − (Au)ᴴv measures ‖A − Aᴴ‖_F.
     """
     rows, epsilon = operator.shape[0], float(jnp.finfo(operator.dtype).eps)
-    u, v = jax.random.normal(key, (2, rows), operator.dtype)
+    # Two uniform numbers from each word; the division fills their digits, so that sums round.
+    halves = jax.lax.bitcast_convert_type(jax.random.bits(key, (rows,), jnp.uint32), jnp.int16)
+    u, v = ((halves.astype(operator.real_dtype) + 0.5) / 18919).astype(operator.dtype).T
     images = operator.matmat(jnp.stack([u, v, u + v], axis=1))
     largest = jnp.max(abs(images))
     au, av, both = (images / jnp.where(largest > 0, largest, 1)).T

@@ -20,8 +20,9 @@ _STEEPER_IF_CERTIFIED, _STEEPER_IF_FREE = 2.5, 10.0
 _MARGIN = 0.2
 # If the slope of f varies by less than this over a proved interval, a search could not pay.
 _MILD = 100.0
-# Where f is finite at the end of its domain, a spectrum this close is taken to touch it.
-_TOUCHING = 1e-5
+# Where f is finite at the end of its domain, a spectrum this close is taken to touch it; the
+# second figure is for an f whose slope stays mild there, such as x log x.
+_TOUCHING, _NEARLY_TOUCHING = 1e-5, 1e-3
 # The series for log needs a degree of about 6 √κ, with room for loose bounds and the random tail.
 _DEGREE_PER_ROOT_CONDITION = 12
 
@@ -126,6 +127,9 @@ def _tame(
     epsilon = jnp.finfo(inner.dtype).eps
     tight = abs(outer - inner) <= jnp.max(abs(inner)) * (SLACK * epsilon + bounds.RESOLUTION)
     gaps, closed = clearance(f, hull)
+    tight &= closed | (abs(outer - inner) <= abs(domain - inner) / 2)
+    # At the end of its domain f is singular, even if gently, and the series converges slowly.
+    gentle &= (outer != domain) | (gaps < _NEARLY_TOUCHING)
     return jnp.all(gentle & narrow | tight | closed & (gaps < _TOUCHING))
 
 

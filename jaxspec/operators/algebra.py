@@ -194,6 +194,16 @@ class Symmetrized(Wrapper):
 
     rmatmat = matmat
 
+    def diagonal(self) -> Array | None:
+        diagonal = self.operator.diagonal()
+        return None if diagonal is None else diagonal.real
+
+    def squares(self, weights: Array) -> Array | None:
+        return self.operator.squares(weights)
+
+    def rescaled(self, scaling: Array) -> AbstractOperator:
+        return self.operator.rescaled(scaling).symmetrized()
+
     def staged(self) -> AbstractOperator:
         return self.operator.staged().symmetrized()
 

@@ -198,6 +198,9 @@ class _SwitchedSandwich(Sandwich):
         unknown = jnp.asarray(jnp.inf, self.real_dtype)
         return Interval(-unknown, unknown).intersect(self._unless_active(self.inner.bounds))
 
+    def symmetrized(self) -> _SwitchedSandwich:
+        return _SwitchedSandwich(self.outer, self.inner.symmetrized())
+
     def _unless_active(self, known: Callable[[], Any]) -> Any:
         def unknown() -> Any:
             return jax.tree.map(

@@ -17,8 +17,8 @@ from jax import Array, lax
 
 from jaxspec.methods.chebyshev.recurrence import STRIDE, End, Mapped
 
-Source = Callable[[Array, Array, Array, Array], Array]
-"""s_j, given j, w_{j−1}, w_j and w_{j+1}."""
+Source = Callable[[Array, Array, Array], Array]
+"""s_j, given j, w_{j−1} and w_j."""
 
 
 class _Position(NamedTuple):
@@ -29,58 +29,67 @@ class _Position(NamedTuple):
     following: Array  # w_{j+1}
     adjoint: Array  # λ_{j+1}
     later_adjoint: Array  # λ_{j+2}
+    excess: Array  # Σ_{i>j} c_i
 
 
-def pull_back(mapped: Mapped, moving: Any, end: End, source: Source) -> tuple[Any, Array]:
-    """The cotangents of the operator's `moving` leaves, and of the starting block."""
+def pull_back(
+    mapped: Mapped, moving: Any, end: End, source: Source, cross: Array | None = None
+) -> tuple[Any, Array]:
+    """The cotangents of the operator's `moving` leaves, and of the starting block.
+
+    With `cross`, whose row j − 1 is c_j, the sources are those of λ_j + (Σ_{i≥j} c_i) w_{j−1}.
+    """
     leaves, rest = eqx.partition(mapped.operator, moving)
     rows, width = end.current.shape
-    span = mapped.operator.gradient_columns // width
+    span, zero = mapped.operator.gradient_columns // width, jnp.zeros_like(mapped.slope)
 
-    def accumulate(total: Any, blocks: Array, adjoints: Array) -> Any:
-        _, vjp = jax.vjp(lambda leaves: eqx.combine(leaves, rest).matmat(blocks), leaves)
-        return jax.tree.map(jnp.add, total, vjp(adjoints.conj())[0])
-
-    def retreat(at: _Position, after: Array) -> _Position:
+    def retreat(at: _Position) -> _Position:
         if span > 1:
             # Such an operator pays for each pass over its entries, whatever the width.
             images = jnp.split(mapped.operator.matmat(jnp.hstack([at.current, at.adjoint])), 2, 1)
         else:
             images = [mapped.operator.matmat(block) for block in (at.current, at.adjoint)]
-        previous = mapped.step(at.index, images[0], at.current, at.following, after)
-        adjoint = mapped.step(at.index, images[1], at.adjoint, at.later_adjoint, after)
-        adjoint += source(at.index, previous, at.current, at.following)
-        return _Position(at.index - 1, previous, at.current, adjoint, at.adjoint)
+        gain = (at.index < end.steps).astype(zero.dtype)
+        previous = mapped.step(gain, images[0], at.current, at.following, zero)
+        adjoint = mapped.step(gain, images[1], at.adjoint, at.later_adjoint, zero)
+        adjoint += source(at.index, previous, at.current)
+        excess = at.excess if cross is None else at.excess + cross[at.index - 1]
+        return _Position(at.index - 1, previous, at.current, adjoint, at.adjoint, excess)
 
-    def weight(at: _Position) -> Array:
-        return mapped.gain(at.index) * mapped.slope
+    def pair(at: _Position) -> tuple[Array, Array]:
+        """w_j, and the cotangent of its product with A."""
+        adjoint = at.adjoint if cross is None else at.adjoint - at.excess[None, :] * at.current
+        return at.current, (mapped.gain(at.index) * mapped.slope * adjoint).conj()
 
-    zero = jnp.zeros_like(mapped.slope)
+    def accumulate(total: Any, blocks: Array, cotangents: Array) -> Any:
+        _, vjp = jax.vjp(lambda leaves: eqx.combine(leaves, rest).matmat(blocks), leaves)
+        return jax.tree.map(jnp.add, total, vjp(cotangents)[0])
 
     def step_by_step(carry: tuple[_Position, Any]) -> tuple[_Position, Any]:
         at, total = carry
         for _ in range(STRIDE):
-            total = accumulate(total, at.current, weight(at) * at.adjoint)
-            at = retreat(at, zero)
+            at = retreat(at)
+            total = accumulate(total, *pair(at))
         return at, total
 
     def in_groups(carry: tuple[_Position, Any]) -> tuple[_Position, Any]:
         def collect(slot: Array, carry: tuple[_Position, Array]) -> tuple[_Position, Array]:
-            at, group = carry
-            pair = jnp.stack([at.current, weight(at) * at.adjoint])
-            return retreat(at, zero), group.at[:, :, slot].set(pair)
+            at = retreat(carry[0])
+            return at, carry[1].at[:, :, slot].set(jnp.stack(pair(at)))
 
         at, total = carry
         group = jnp.zeros((2, rows, span, width), at.current.dtype)
-        at, group = lax.fori_loop(0, jnp.minimum(span, at.index + 1), collect, (at, group))
+        at, group = lax.fori_loop(0, jnp.minimum(span, at.index), collect, (at, group))
         return at, accumulate(total, *group.reshape(2, rows, -1))
 
+    # The first step has no gain, so it returns this stand-in for w_{j+1}, negated, as w_{j−1}.
     nothing = jnp.zeros_like(end.current)
-    last = source(end.steps, end.previous, end.current, nothing)
-    start = _Position(end.steps - 1, end.previous, end.current, last, nothing)
+    start = _Position(end.steps, end.current, -end.previous, nothing, nothing, nothing[0].real)
     at, total = lax.while_loop(
-        lambda carry: carry[0].index >= 0,
+        lambda carry: carry[0].index > 0,
         in_groups if span > 1 else step_by_step,
         (start, jax.tree.map(jnp.zeros_like, leaves)),
     )
-    return total, at.adjoint.conj()
+    image = mapped.operator.matmat(at.adjoint)
+    first = mapped.step(mapped.gain(at.index), image, at.adjoint, at.later_adjoint, zero)
+    return total, (first + source(at.index, nothing, at.current)).conj()

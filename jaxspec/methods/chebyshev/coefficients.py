@@ -53,8 +53,9 @@ def expand(f: SpectralFunction, interval: Interval, size: int) -> Series:
     coefficients = jnp.where(degrees <= jnp.maximum(last, 4), coefficients, 0)
     magnitudes = slopes / jnp.maximum(degrees, 1)
     end = slopes[7 * size // 8 :].max()
-    rough = end * size > 2e-3 * jnp.max(degrees * slopes)
     gaps, closed = clearance(f, interval)
+    touching = jnp.any(closed & (gaps <= 0)) & (last > 64)
+    rough = touching | (end * size > 2e-3 * jnp.max(degrees * slopes))
     status = first_failure(
         (jnp.isnan(coefficients[0]), Status.outside_domain),
         (~jnp.isfinite(coefficients).all(), Status.overflow),

@@ -26,6 +26,8 @@ class Frame(NamedTuple):
     enclosure: Enclosure
     inspection: Inspection
     status: Any
+    operator: AbstractOperator
+    """Symmetrized but not staged, so that it still says what it knows."""
 
     @property
     def rounding(self) -> Array:
@@ -56,7 +58,8 @@ def frame(
     Gradients pass through the staged operator and the coefficients. The interval is a constant.
     """
     inspection_key, search_key = jax.random.split(key)
-    staged = operator.symmetrized().staged()
+    operator = operator.symmetrized()
+    staged = operator.staged()
     inspection = inspect(constant(staged), inspection_key)
     enclosure = enclose(
         constant(f), constant(staged), search_key, constant(known), inspection, size
@@ -65,4 +68,4 @@ def frame(
     f = f.below(interval.upper)
     series = expand(f, interval, size)
     status = combined(enclosure.status, series.status)
-    return Frame(f, Mapped.of(staged, interval), series, enclosure, inspection, status)
+    return Frame(f, Mapped.of(staged, interval), series, enclosure, inspection, status, operator)

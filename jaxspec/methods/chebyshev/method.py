@@ -117,9 +117,21 @@ class Chebyshev(AbstractMethod):
             cost, setup = _pilot(self, f, operator, key, colors, False)
             can_compare = not isinstance(cost, Tracer)
             if can_compare and f.is_log and setup.preconditioner is not None:
-                other_cost, other = _pilot(self, f, operator, key, colors, True)
-                setup = other if other_cost < cost - 0.2 else setup
+                setup = self._stronger(f, operator, key, cost) or setup
         return eqx.tree_at(lambda method: method.setup, self, setup, is_leaf=lambda x: x is None)
+
+    def _stronger(
+        self, f: SpectralFunction, operator: AbstractOperator, key: Array, cost: Array
+    ) -> Setup | None:
+        """The set-up with the operator's strong preconditioner, if it clearly beats `cost`."""
+        strong = _strong_preconditioner(operator)
+        if strong is None:
+            return None
+        colors = self.probes.coloring(
+            conditioned(operator, strong).fitted_colors, operator.shape[0]
+        )
+        other_cost, setup = _pilot(self, f, operator, key, colors, True)
+        return setup if other_cost < cost - 0.2 else None
 
     @property
     def size(self) -> int:
@@ -194,7 +206,7 @@ class Chebyshev(AbstractMethod):
         beta, means = jnp.zeros((3, probes.repeats), A.real_dtype), jnp.zeros(3, A.real_dtype)
         if not probes.is_plain and not probes.is_exact(rows):
             weights = None if scaling is None else scaling**2
-            means, available = control.exact_means(operator, posed.mapped, weights)
+            means, available = control.exact_means(posed.operator, posed.mapped, weights)
             beta = trace.fitted_weights(samples, probes, available)
             if self.setup is not None and not refresh:
                 beta = jnp.where(on_hint, jnp.where(available, self.setup.beta, 0)[:, None], beta)
@@ -272,6 +284,11 @@ def _pilot(
     work += 8 * operator.shape[0]
     cost = jnp.log(float(work) * result.degree) + 2 * jnp.log(result.stderr)
     return jnp.where(result.ok, cost, jnp.inf), setup
+
+
+@eqx.filter_jit
+def _strong_preconditioner(operator: AbstractOperator) -> Preconditioner | None:
+    return operator.strong_preconditioner()
 
 
 def _entries(tree: Any) -> int:

@@ -53,8 +53,7 @@ def _forward(
     """Re w_{⌈j/2⌉}ᴴ w_{⌊j/2⌋} for each j."""
     operator, block = inputs
     norms = inner(block, block)
-    unit = lax.stop_gradient(norms[:WATCHED].mean())
-    unit = jnp.where(unit > 0, unit, 1)
+    unit = lax.stop_gradient(jnp.where(norms > 0, norms, 1)[:WATCHED])
 
     def observe(
         state: tuple, index: Array, current: Array, following: Array
@@ -68,7 +67,7 @@ def _forward(
         # ‖w_j‖ ≤ ‖v‖ inside the interval. Below it, w_j grows with alternating sign.
         allowed = norms * (1.02 + 64 * rounding * (index + 1.0).astype(norms.dtype) ** 2)
         escape = jnp.sign(jnp.sum(jnp.where(pair[1] > allowed, pair[0], 0))).astype(jnp.int32)
-        watch = watch.update(plan, 2 * index + 1, seen / unit)
+        watch = watch.update(plan, 2 * index + 1, seen / unit[None, :])
         reached = 2 * index + 2
         enough = (reached % GROUP == 0) & watch.suffices(plan, reached, repeats, probes, len(block))
         sure = jnp.where((run.sure == UNDECIDED) & enough, reached, run.sure)
@@ -91,10 +90,15 @@ def _forward(
 def _backward(
     end: End, cotangents: tuple, moving: tuple, inputs: tuple, mapped: Mapped, *_: Any
 ) -> tuple:
+    """If c_j weighs w_jᴴw_{j−1}, the direct gradient in w_j holds c_j w_{j−1} + c_{j+1} w_{j+1}.
+
+    The second block is gone by then. Carrying λ_j + (Σ_{i≥j} c_i) w_{j−1} in place of λ_j turns that
+    term into a second c_j w_{j−1}, which saves a copy of a block in each step.
+    """
     weights = jnp.asarray(cotangents[0])
 
-    def source(index: Array, previous: Array, current: Array, following: Array) -> Array:
-        below, own, above = (weights[2 * index + step][None, :] for step in (-1, 0, 1))
-        return jnp.where(index > 0, below, 0) * previous + 2 * own * current + above * following
+    def source(index: Array, previous: Array, current: Array) -> Array:
+        below, own = (2 * weights[2 * index + step][None, :] for step in (-1, 0))
+        return below * previous + own * current
 
-    return pull_back(mapped._replace(operator=inputs[0]), moving[0], end, source)
+    return pull_back(mapped._replace(operator=inputs[0]), moving[0], end, source, weights[1::2])

@@ -29,12 +29,11 @@ class Mapped(NamedTuple):
         width = interval.upper - interval.lower
         return cls(operator, 4 / width, -2 * ((interval.upper + interval.lower) / width))
 
-    def step(self, index: Array, image: Array, current: Array, other: Array, after: Array) -> Array:
+    def step(self, gain: Array, image: Array, current: Array, other: Array, after: Array) -> Array:
         """One neighbor of w_j = `current` from the `other`, given `image` = A w_j.
 
         The step waits for `after`. Without that order, XLA copies a block that is still to be read.
         """
-        gain = self.gain(index)
         return gain * self.slope * image + (gain * self.offset + 0 * after) * current - other
 
     def gain(self, index: Array) -> Array:
@@ -64,7 +63,8 @@ def sweep(
 
     def step(carry: tuple[State, End, Array], _: None) -> tuple[tuple[State, End, Array], None]:
         state, (index, previous, current), after = carry
-        following = mapped.step(index, mapped.operator.matmat(current), current, previous, after)
+        image = mapped.operator.matmat(current)
+        following = mapped.step(mapped.gain(index), image, current, previous, after)
         state, after = observe(state, index, current, following)
         return (state, End(index + 1, current, following), after), None
 

@@ -151,7 +151,13 @@ def truncation(frame: Frame, plan: Plan, samples: Samples) -> tuple[Array, Array
     level = jnp.max(jnp.where(recent, abs(rest), 0))
     # Past the last coefficient, a rough series still has a tail, which falls as 1/j or faster.
     beyond = jnp.where(plan.rough, len(traces) * frame.series.magnitudes[-8:].max(), 0)
-    return at_end * missing, jnp.hypot(boosted, level * (plan.tails[last, 0] + beyond) / 2)
+    # Those eigenvalues may lie at an angle θ from a, with γ (1 − cos jθ) hidden in the level.
+    angle = jnp.sqrt(2 * level / jnp.maximum(at_end, level + jnp.finfo(level.dtype).tiny))
+    angle /= jnp.maximum(reached, 1).astype(level.dtype)
+    lower, upper = frame.enclosure.interval
+    heights = constant(frame.f)(jnp.stack([lower, lower + (upper - lower) * angle**2 / 4]))
+    unseen = level * (plan.tails[last, 0] + beyond) + at_end * abs(heights[1] - heights[0])
+    return at_end * missing, jnp.hypot(boosted, unseen / 2)
 
 
 def round_off(frame: Frame, plan: Plan, samples: Samples, beta: Array) -> Array:

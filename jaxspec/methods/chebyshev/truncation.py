@@ -91,7 +91,7 @@ def plan(series: Series, law: AbstractLaw | None, key: Array, least: Array, runs
 
 
 class Watch(NamedTuple):
-    """Running sums over the watched probes, with moments in units of their mean μ₀."""
+    """Running sums over the watched probes, with moments in units of each one's μ₀."""
 
     sums: Array
     """Σ b_j μ_j past the control variates, and Σ b_j vᴴT_j′(Ã)v, for each probe."""

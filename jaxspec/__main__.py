@@ -1,0 +1,100 @@
+"""Estimate a spectral sum of a Matrix Market file, or with no file, run a short demonstration."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import scipy.io
+import scipy.optimize
+import scipy.sparse
+from jax import Array
+
+import jaxspec as js
+
+FUNCTIONS = {
+    "log": ("log det A", js.functions.log),
+    "inverse": ("tr A^-1", js.functions.inverse),
+    "sqrt": ("tr A^1/2", js.functions.power(0.5)),
+    "exp": ("tr exp A", js.functions.exp),
+    "xlogx": ("tr A log A", js.functions.xlogx),
+}
+MAX_ROWS = 100_000_000
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run the command line. A failure prints one line and exits with status 1."""
+    parser = argparse.ArgumentParser(prog="python -m jaxspec", description=__doc__)
+    parser.add_argument("file", nargs="?", metavar="FILE.mtx", help="a Hermitian matrix")
+    parser.add_argument("--function", choices=FUNCTIONS, help="the f of tr f(A) (default: log)")
+    parser.add_argument("--rtol", type=float, help="add probes until the 95%% half-width meets it")
+    parser.add_argument("--seed", type=int, default=0, help="the random seed (default: 0)")
+    options = parser.parse_args(arguments)
+    if options.file is None and (options.function or options.rtol is not None):
+        parser.error("--function and --rtol need a file")
+    with jax.enable_x64(True):
+        key = jax.random.key(options.seed)
+        if options.file is None:
+            return demonstrate(key)
+        try:
+            report(options.file, options.function or "log", options.rtol, key)
+        except (OSError, EOFError, ValueError, OverflowError, MemoryError, js.Refusal) as error:
+            sys.exit(f"jaxspec: {options.file}: {' '.join(str(error).split())}")
+
+
+def report(path: str, function: str, rtol: float | None, key: Array) -> None:
+    """Print the estimate for one file."""
+    label, f = FUNCTIONS[function]
+    result = js.estimate(f, read(path), key=key, rtol=rtol)
+    if np.isfinite(result.value):
+        print(f"{label} = {describe(result)}")
+    if not result.ok:
+        raise js.Refusal(js.Status[result.status])
+
+
+def read(path: str) -> np.ndarray | scipy.sparse.coo_array:
+    """The matrix in a Matrix Market file."""
+    with open(path, "rb"):  # SciPy would call a folder or an unreadable file malformed.
+        rows = max(scipy.io.mminfo(path)[:2])
+    if rows > MAX_ROWS:
+        raise ValueError(f"The matrix has {rows:,} rows; the command line takes {MAX_ROWS:,}.")
+    return scipy.io.mmread(path, spmatrix=False)
+
+
+def describe(result: js.Estimate) -> str:
+    """The value with its error bar and its cost, in ASCII."""
+    lower, upper = result.interval()
+    return (
+        f"{result.value:.10g} +/- {result.stderr:.2g} (95% interval {lower:.10g} to {upper:.10g}; "
+        f"{result.probes} probes, degree {result.degree})"
+    )
+
+
+def demonstrate(key: Array, side: int = 200, target: float = 0.3) -> None:
+    """An estimate and a fit on a grid Laplacian, whose eigenvalues are known in closed form."""
+    line = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
+    laplacian, rows = js.as_operator(scipy.sparse.kronsum(line, line)), side**2
+    modes = 2 - 2 * np.cos(np.pi * np.arange(1, side + 1) / (side + 1))
+    spectrum = np.add.outer(modes, modes).ravel()
+
+    print(f"L is the Laplacian of a {side} x {side} grid, with {rows:,} rows.\n\nlog det (L + I)")
+    print(f"  estimate  {describe(js.estimate(js.functions.log, laplacian.shift(1.0), key=key))}")
+    print(f"  exact     {np.log(spectrum + 1).sum():.10g}")
+
+    def loss(log_shift: Array, key: Array) -> Array:
+        shift = jnp.exp(log_shift)
+        return target * shift - js.logdet(laplacian.shift(shift), key=key) / rows
+
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.1, 100))
+    fit = js.minimize(loss, jnp.zeros(()), optimizer, key=key, steps=100)
+    exact = scipy.optimize.brentq(lambda shift: np.mean(1 / (spectrum + shift)) - target, 1e-3, 10)
+    print(f"\nThe s that minimizes {target} s - log det (L + s I) / {rows:,}")
+    print(f"  100 steps of Adam  {jnp.exp(fit.params):.4f}\n  exact              {exact:.4f}")
+
+
+if __name__ == "__main__":
+    main()
