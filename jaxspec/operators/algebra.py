@@ -241,6 +241,12 @@ class Adjoint(Wrapper):
     def bounds(self) -> Interval:
         return self.operator.bounds()
 
+    def column_squares(self, weights: Array) -> Array | None:
+        # The wrapped operator's sums are linear in their weights, and these are the transposed map.
+        ones = jnp.ones(self.shape[1], self.real_dtype)
+        squares, transpose = jax.vjp(self.operator.column_squares, ones)
+        return None if squares is None else transpose(weights.astype(squares.dtype))[0]
+
 
 class Conjugate(Wrapper):
     """The entrywise complex conjugate."""
