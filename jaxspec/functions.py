@@ -82,9 +82,11 @@ class SpectralFunction(eqx.Module):
 
         return SpectralFunction(Closure(scalar, jax.ShapeDtypeStruct((), dtype)), self.domain)
 
-    # Two functions survive the congruence A → W A Wᴴ, so only they can be preconditioned.
+    # Identities that the estimator can use: log and inverse survive a congruence A → W A Wᴴ, so
+    # they can be preconditioned, and exp is the square of a function just as smooth.
     is_log: ClassVar[bool] = False
     is_inverse: ClassVar[bool] = False
+    is_exp: ClassVar[bool] = False
 
 
 class _BuiltIn(SpectralFunction):
@@ -105,7 +107,11 @@ class _Inverse(_BuiltIn):
     is_inverse: ClassVar[bool] = True
 
 
-class _RelativeExp(_BuiltIn):
+class _Exp(_BuiltIn):
+    is_exp: ClassVar[bool] = True
+
+
+class _RelativeExp(_Exp):
     def below(self, upper: Array) -> SpectralFunction:
         return _BuiltIn(Partial(_exp_from, upper))
 
@@ -135,7 +141,7 @@ log: SpectralFunction = _Log(jnp.log, _HALF_LINE)
 inverse: SpectralFunction = _Inverse(jnp.reciprocal, _HALF_LINE)
 """1/x, for x > 0."""
 
-exp: SpectralFunction = _BuiltIn(jnp.exp)
+exp: SpectralFunction = _Exp(jnp.exp)
 """eˣ."""
 
 xlogx: SpectralFunction = _BuiltIn(_xlogx, _HALF_LINE)

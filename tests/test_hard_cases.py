@@ -152,6 +152,16 @@ def test_log_trace_exp_does_not_overflow_in_float32():
     np.testing.assert_allclose(value, scipy.special.logsumexp(eigenvalues(adjacency)), atol=2e-3)
 
 
+def test_log_trace_exp_of_a_large_graph_is_not_lost_in_round_off():
+    leaves = np.arange(1, 100_000)
+    hubs = np.where(leaves <= 900, 0, leaves - 1 + (leaves == 901))
+    edges = scipy.sparse.coo_array((np.ones(len(leaves)), (hubs, leaves)), (100_000,) * 2)
+    # A star with eigenvalues ±30, beside a path whose eigenvalues add under 1e-7 of the trace.
+    graph = js.as_operator((edges + edges.T).astype(np.float32))
+    both = jax.value_and_grad(lambda scale: js.log_trace_exp(scale * graph, key=KEY))
+    np.testing.assert_allclose(both(np.float32(1)), [30, 30], rtol=2e-5)
+
+
 def test_untidy_input_gives_the_result_of_the_clean_matrix():
     clean = scipy.sparse.block_diag([grid_laplacian(5), np.zeros((3, 3))], format="coo")
     clean.eliminate_zeros()

@@ -99,7 +99,8 @@ def enclose(
     interval = needed if known.claimed is None else needed.intersect(known.claimed)
     interval = _padded(interval, domain, inspection)
     if known.roomy:
-        interval = _loosened(interval, domain)
+        loose = _loosened(interval, domain)
+        interval = _choose(_tame(f, hull, loose, 2 * _STEEPER_IF_FREE, margin=1.0), loose, interval)
     if known.hint is not None:
         tame = skip | _tame(f, hull, known.hint, 2 * _STEEPER_IF_FREE, margin=1.0)
         holds = _inside(needed, known.hint) & _inside(known.hint, domain)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,26 +16,17 @@ from jax.typing import ArrayLike
 
 from jaxspec.degree import AbstractLaw
 from jaxspec.functions import SpectralFunction, as_function
-from jaxspec.methods.base import AbstractMethod, Estimate, error_bar
-from jaxspec.methods.chebyshev import control, deflation, trace, truncation
-from jaxspec.methods.chebyshev.frame import Frame, frame
-from jaxspec.methods.chebyshev.setup import Setup, conditioned, purpose
+from jaxspec.methods.base import AbstractMethod, Estimate
+from jaxspec.methods.chebyshev import truncation
+from jaxspec.methods.chebyshev.estimator import Choices, run
+from jaxspec.methods.chebyshev.setup import Setup, conditioned
 from jaxspec.methods.checks import as_key, as_square
 from jaxspec.methods.derivatives import constant
 from jaxspec.methods.interval import Knowledge
-from jaxspec.methods.status import Status
 from jaxspec.operators import AbstractOperator, Interval, Preconditioner, jacobi
 from jaxspec.probes import Budget, Colored, positive_integer
 
 _LARGEST_MAX_DEGREE = 2**22
-
-
-class _Choices(NamedTuple):
-    """The parts of a set-up that come before any product."""
-
-    preconditioner: Preconditioner | None
-    colors: Array | None
-    strong: bool
 
 
 class Chebyshev(AbstractMethod):
@@ -92,11 +83,11 @@ class Chebyshev(AbstractMethod):
     def estimate(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Estimate:
         if self.setup is not None:
             self.setup.check(f, operator)
-            choices = _Choices(self.setup.preconditioner, self.setup.colors, self.setup.strong)
+            choices = Choices(self.setup.preconditioner, self.setup.colors, self.setup.strong)
         else:
             colors = self.probes.coloring(operator.colors, operator.shape[0])
             choices = self._choose(f, constant(operator), key, colors, strong=False)
-        return self._run(f, operator, key, constant(choices), refresh=False)[0]
+        return run(self, f, operator, key, constant(choices), preparing=False)[0]
 
     def prepare(self, f: Callable[[Array], Array], A: Any, *, key: Array) -> Chebyshev:
         """This method with its set-up done for f and A, so that a loop pays for it once.
@@ -159,7 +150,7 @@ class Chebyshev(AbstractMethod):
 
     def _choose(
         self, f: SpectralFunction, operator: AbstractOperator, key: Array, colors: Any, strong: bool
-    ) -> _Choices:
+    ) -> Choices:
         preconditioner = None
         # Given bounds speak of A itself, and could not be checked on W A Wᴴ.
         if self.precondition and self.bounds is None:
@@ -168,100 +159,7 @@ class Chebyshev(AbstractMethod):
             elif f.is_log:
                 stronger = operator.strong_preconditioner() if strong else None
                 preconditioner = stronger or operator.preconditioner(jax.random.fold_in(key, 0))
-        return _Choices(preconditioner, colors, strong)
-
-    def _run(
-        self, f: SpectralFunction, A: AbstractOperator, key: Array, choices: _Choices, refresh: bool
-    ) -> tuple[Estimate, Setup]:
-        """One estimate, and the set-up that it leaves behind."""
-        rows, preconditioner = A.shape[0], choices.preconditioner
-        keys = jax.random.split(jax.random.fold_in(key, 1), 4)
-        operator = conditioned(A, preconditioner)
-        known = self.knowledge(constant(A), preconditioner, self.setup if not refresh else None)
-        posed = frame(f, operator, keys[0], known._replace(roomy=refresh), self.size)
-        interval = posed.enclosure.interval
-        on_hint, least = jnp.asarray(False), jnp.int32(0)
-        if self.setup is not None and not refresh:
-            on_hint = jnp.all(jnp.stack(interval) == jnp.stack(self.setup.hint))
-            least = jnp.where(on_hint, self.setup.sure, 0)
-        plan = truncation.plan(posed.series, self.degree, keys[1], least, posed.status == Status.ok)
-
-        # log det A = log det W A Wᴴ − log det WᴴW, and tr A⁻¹ = tr Wᴴ (W A Wᴴ)⁻¹ W.
-        offset, scaling = jnp.zeros((), A.real_dtype), None
-        if preconditioner is not None and f.is_log:
-            offset = preconditioner.logdet
-        elif preconditioner is not None:
-            scaling = preconditioner.factor.diagonal()
-
-        probes = self.probes.resolve(rows, choices.colors)
-        basis, filtering = self._basis(constant(posed), plan, probes, keys[2], refresh)
-        columns, deflating = (None, jnp.asarray(False)) if basis is None else basis
-        if columns is not None and scaling is not None:
-            rescaled = scaling[:, None] * columns
-            columns = jax.lax.cond(deflating, deflation.orthonormal, jnp.zeros_like, rescaled)
-        chunk = self.chunk or probes.size
-        sampler = trace.Sampler(probes, keys[3], columns, deflating, scaling, chunk)
-        samples = trace.sample(posed, plan, sampler)
-
-        beta, means = jnp.zeros((3, probes.repeats), A.real_dtype), jnp.zeros(3, A.real_dtype)
-        if not probes.is_plain and not probes.is_exact(rows):
-            weights = None if scaling is None else scaling**2
-            means, available = control.exact_means(posed.operator, posed.mapped, weights)
-            beta = trace.fitted_weights(samples, probes, available)
-            if self.setup is not None and not refresh:
-                beta = jnp.where(on_hint, jnp.where(available, self.setup.beta, 0)[:, None], beta)
-        value, noise, freedom = trace.average(samples, probes, beta, means)
-        correction, cut = trace.truncation(posed, plan, samples)
-        floor = trace.round_off(posed, plan, samples, beta)
-        floor = jnp.hypot(jnp.hypot(floor, jnp.finfo(floor.dtype).eps * offset), cut)
-        stderr, freedom = error_bar(0 * floor if probes.is_exact(rows) else noise, freedom, floor)
-
-        sure, reached, escape = samples.run
-        deflated = 0 if columns is None else columns.shape[1]
-        block_products = reached // 2 * (probes.size + deflating * deflated) + filtering * deflated
-        result = Estimate(
-            value + correction + offset,
-            stderr,
-            posed.status_after(escape),
-            interval,
-            reached,
-            jnp.int32(probes.size),
-            (posed.enclosure.search.steps + block_products).astype(jnp.int32),
-            freedom,
-            floor,
-        )
-        setup = Setup(
-            A,
-            preconditioner,
-            choices.colors,
-            basis,
-            posed.enclosure.certain,
-            interval,
-            # The margin keeps other keys and nearby matrices from choosing a degree of their own.
-            (sure + sure // 6) // truncation.GROUP * truncation.GROUP,
-            beta.mean(axis=1),
-            purpose(f),
-            choices.strong,
-        )
-        return result, setup
-
-    def _basis(
-        self, posed: Frame, plan: truncation.Plan, probes: Colored, key: Array, refresh: bool
-    ) -> tuple[deflation.Basis | None, Array]:
-        """The deflation basis, and the block products spent on it."""
-        operator, none = posed.mapped.operator, jnp.int32(0)
-        rows, previous = operator.shape[0], None if self.setup is None else self.setup.basis
-        automatic = 0 if probes.is_plain or posed.f.is_log else deflation.DEFAULT_COLUMNS
-        width = min(automatic if self.deflate is None else self.deflate, rows)
-        if width == 0 or probes.is_exact(rows):
-            return None, none
-        if previous is not None and not refresh:
-            return previous, none
-        dominated, bulk = deflation.dominance(posed.f, posed.enclosure, rows)
-        active = (dominated | (self.deflate is not None)) & (posed.status == Status.ok)
-        like = jax.ShapeDtypeStruct((rows, width), operator.dtype)
-        start = deflation.starting_block(key, like, previous, active)
-        return deflation.find(posed.mapped, plan, bulk, start, active, self.chunk or width)
+        return Choices(preconditioner, colors, strong)
 
 
 @eqx.filter_jit
@@ -277,7 +175,7 @@ def _pilot(
     # A caller may well use this key again, and the set-up must not depend on those probes.
     key = jax.random.fold_in(key, 2)
     choices = method._choose(f, operator, key, colors, strong)
-    result, setup = method._run(f, operator, key, choices, refresh=True)
+    result, setup = run(method, f, operator, key, choices, preparing=True)
     factor = () if choices.preconditioner is None else choices.preconditioner.factor
     # A product with W A Wᴴ reads the entries of W twice, and passes over a few blocks.
     work = _entries(operator) + (2 * _entries(factor) + 8 * operator.shape[0]) * strong

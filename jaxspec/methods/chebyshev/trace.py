@@ -11,6 +11,8 @@ from jax import Array, lax
 from jaxspec.methods.chebyshev import control
 from jaxspec.methods.chebyshev.frame import Frame
 from jaxspec.methods.chebyshev.moments import Run, moments
+from jaxspec.methods.chebyshev.polynomial import polynomial
+from jaxspec.methods.chebyshev.squaring import Root
 from jaxspec.methods.chebyshev.truncation import UNDECIDED, Plan
 from jaxspec.methods.derivatives import constant
 from jaxspec.operators.base import matmul
@@ -26,6 +28,7 @@ class Sampler(NamedTuple):
     deflating: Array
     scaling: Array | None
     """Multiplies the rows of every column, for tr diag(scaling) f(A) diag(scaling)."""
+    root: Root | None
     chunk: int
 
 
@@ -45,7 +48,7 @@ class Samples(NamedTuple):
 
 def sample(frame: Frame, plan: Plan, sampler: Sampler) -> Samples:
     """Run every column, `chunk` at a time. The first block settles the degree for all."""
-    probes, key, basis, deflating, scaling, chunk = sampler
+    probes, key, basis, deflating, scaling, root, chunk = sampler
     rows, dtype = frame.mapped.operator.shape[0], frame.mapped.operator.dtype
     width = min(chunk, probes.size)
     probe_blocks = -(-probes.size // width)
@@ -73,6 +76,8 @@ def sample(frame: Frame, plan: Plan, sampler: Sampler) -> Samples:
     def run_block(sure: Array, index: Array) -> tuple[Array, Samples]:
         block = columns(index) if scaling is None else scaling[:, None] * columns(index)
         is_probe = index < probe_blocks
+        if root is not None:
+            block = polynomial(frame.mapped, root.coefficients, root.degree, block)
         own = plan._replace(sure=sure, most=jnp.where(is_probe | deflating, plan.most, 0))
         found, run = moments(frame.mapped, block, own, frame.rounding, probes.repeats, probes.size)
         weights = frame.series.coefficients * plan.multipliers(run.sure, run.reached)
