@@ -157,24 +157,26 @@ class _Variance(eqx.Module):
 
 
 def _relax(loss: Callable, count: int, k: int, key: Array, steps: int) -> np.ndarray:
-    """Weights in [0, 1] with sum k, by projected descent in steps of a set length.
+    """Weights in [0, 1] with sum k. They only guide a rounding that is exact, so a step that is
+    refused is skipped."""
+    start = jnp.full(count, k / count)
+    fit = optim.minimize(loss, start, _descent(k, steps), key=key, steps=steps, throw=False)
+    return np.asarray(fit.params, float)
 
-    The weights only guide a rounding that is exact, so a step that is refused is skipped.
-    """
+
+@functools.cache
+def _descent(k: int, steps: int) -> optax.GradientTransformation:
+    """Projected descent in steps of a set length. A new optimizer would compile afresh."""
 
     def direction(gradient: Any, _: Any) -> Array:
         centered = gradient - gradient.mean()
         centered /= jnp.max(abs(centered))
         return jnp.nan_to_num(centered / jnp.linalg.norm(centered))
 
-    optimizer = optax.chain(
+    return optax.chain(
         optax.stateless(direction),
         optax.sgd(optax.linear_schedule(0.25 * k**0.5, 0.0, max(steps, 1))),
         optim.project(lambda weights: optim.capped_simplex(weights, k)),
-    )
-    start = jnp.full(count, k / count)
-    return np.asarray(
-        optim.minimize(loss, start, optimizer, key=key, steps=steps, throw=False).params, float
     )
 
 

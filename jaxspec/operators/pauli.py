@@ -32,7 +32,7 @@ class _Flips(AbstractOperator):
         return self.values.dtype
 
     def matmat(self, block: Array) -> Array:
-        states = lax.iota(jnp.int32, len(block))
+        block, states = jnp.asarray(block), lax.iota(jnp.int32, len(block))
 
         def add(total: Array, group: tuple[Array, Array]) -> tuple[Array, None]:
             values, mask = group

@@ -152,4 +152,4 @@ def _truncation(magnitudes: Array, rough: Array, traces: Array, degree: Array) -
     level = jnp.max(jnp.where(recent, abs(traces), 0))
     # Past the last coefficient, a rough series still has a tail, which falls as 1/j or faster.
     beyond = jnp.where(rough, len(traces) * magnitudes[-8:].max(), 0)
-    return level * (jnp.sum(jnp.where(degrees > degree, magnitudes, 0)) + beyond) / 2
+    return level * (jnp.sum(jnp.where(degrees > degree, magnitudes, 0)) + beyond)
