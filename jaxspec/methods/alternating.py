@@ -1,9 +1,9 @@
 """A spectral penalty on a matrix that is known at a few entries, without forming the matrix.
 
-The objective is ½ Σ_ij w_ij (x_ij + a_i + b_j − y_ij)² + tr f(XᵀX) + ½ ridge (‖a‖² + ‖b‖²), for X of
-limited rank and a concave f. With X = L Vᵀ and V its right singular vectors, the tangent of f bounds
-the penalty by Σ_k f′(σ_k²) ‖L_k‖² plus a constant. Minimizing that bound is a small ridge regression
-for each row. Rows and columns take turns, and no turn raises the objective.
+The objective is ½ Σ_ij w_ij (x_ij + a_i + b_j − y_ij)² + tr f(XᵀX) + ½ ridge (‖a‖² + ‖b‖²), for X
+of limited rank and a concave f. With X = L Vᵀ and V its right singular vectors, the tangent of f
+bounds the penalty by Σ_k f′(σ_k²) ‖L_k‖² plus a constant. Minimizing that bound is a small ridge
+regression for each row. Rows and columns take turns, and no turn raises the objective.
 """
 
 from __future__ import annotations

@@ -1,9 +1,9 @@
 """A low-rank matrix from noisy entries, under a smoothed Schatten-½ penalty.
 
-The penalty is 2 λ √τ Σ (σ_k² + ε)^¼. Its slope at σ = τ is that of λ times the nuclear norm, and τ is
-about the smallest singular value that stands out of the noise. So λ decides which components enter
-as it does for the nuclear norm, but strong ones are shrunk less. The penalty is not convex, and λ is
-lowered gradually so that components enter in order of strength.
+The penalty is 2 λ √τ Σ (σ_k² + ε)^¼. Its slope at σ = τ is that of λ times the nuclear norm, and τ
+is about the smallest singular value that stands out of the noise. So λ decides which components
+enter as it does for the nuclear norm, but strong ones are shrunk less. The penalty is not convex,
+and λ is lowered gradually so that components enter in order of strength.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from jaxspec.operators import Sparse
 
 # Each is tried if the last was used up. With the offsets, the blocks are 32, 64 and 128 wide.
 RANKS = (31, 63, 127)
-# An offset is shrunk as if by this many further entries of 0.
+# An offset is shrunk as if by at most this many further entries of 0.
 _OFFSET_RIDGE = 5.0
 # τ in units of λ / density, and √ε in units of τ.
 _KNEE, _SMOOTHING = 1 / 3, 0.18
@@ -71,7 +71,9 @@ class _Scales(NamedTuple):
         weight = 2 * np.clip(penalty, 1e-9, 1e15) * math.sqrt(knee)
         numbers = (np.asarray(x, self.dtype) for x in (weight, (_SMOOTHING * knee) ** 2))
         f = SpectralFunction(Partial(_fourth_root, *numbers))
-        return alternating.sweep(f, _OFFSET_RIDGE, seen, factors)
+        # A ridge is a ratio of variances, and λ follows the standard deviation of the noise.
+        ridge = _OFFSET_RIDGE * float(np.clip(2 * penalty / self.noise, _DEPTH, 1)) ** 2
+        return alternating.sweep(f, ridge, seen, factors)
 
     def path(self, ratio: float, end: float = 0.0) -> np.ndarray:
         """Falling penalties, all above `end`."""

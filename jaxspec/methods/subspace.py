@@ -4,9 +4,9 @@ For orthonormal Q with k columns, and m = (tr A − tr QᴴAQ) / (n − k) the m
 
     tr f(A) ≈ tr f(QᴴAQ) + (n − k) f(m).
 
-By Jensen's inequality this is an upper bound for concave f, and a lower bound for convex f, whatever
-Q is. Its gradient treats the subspace exactly and takes f to be a straight line on the bulk. Probes
-would add a variance of about n / probes times the squared gradient, and this has none.
+By Jensen's inequality this is an upper bound for concave f, and a lower bound for convex f,
+whatever Q is. Its gradient treats the subspace exactly and takes f to be a straight line on the
+bulk. Probes would add a variance of about n / probes times the squared gradient, and this has none.
 """
 
 from __future__ import annotations
