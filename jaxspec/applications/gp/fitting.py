@@ -1,14 +1,13 @@
 """Maximum marginal likelihood, by Newton steps on unbiased gradients.
 
-The curvature is the average information (Gilmour, Thompson and Cullis, 1995): with C = K + noise · I
-and α = C⁻¹y, it is ½ (∂_i C α)ᵀ C⁻¹ (∂_j C α). Its mean is Fisher's information, and it needs one
-block solve and no trace. A fit then takes about ten steps, at any scale of the data.
+The curvature is the average information (Gilmour, Thompson and Cullis, 1995), which for
+C = K + noise · I and α = C⁻¹y is ½ (∂_i C α)ᵀ C⁻¹ (∂_j C α). Its mean is Fisher's information, and
+it needs one block solve and no trace. A fit then takes about ten steps, at any scale of the data.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -22,6 +21,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec.applications.gp import inputs, start
+from jaxspec.applications.gp.layouts import Scattered
 from jaxspec.applications.gp.likelihood import Model, pose
 from jaxspec.applications.gp.posterior import Posterior, posterior_of
 from jaxspec.methods.base import AbstractMethod
@@ -40,6 +40,8 @@ _RADIUS = 1.5
 _RIDGE = 0.1
 # The least noise, in units of the round-off of a product with K.
 _NOISE_FLOOR = 200
+# With fewer points, a fit to a subset saves less time than it takes to compile.
+_PILOT_ABOVE = 6000
 
 
 class _Point(NamedTuple):
@@ -55,6 +57,13 @@ class _Point(NamedTuple):
     @property
     def ok(self) -> bool:
         return all(np.isfinite(part).all() for part in self[:3])
+
+    @property
+    def cause(self) -> str:
+        """Why it is not ok. The solve for the curvature has no status of its own."""
+        # Products with a kernel matrix fail to add up only through round-off.
+        is_round_off = (self.status == Status.ok) | (self.status == Status.not_linear)
+        return Status[Status.ill_conditioned if is_round_off else self.status]
 
 
 def fit(
@@ -82,13 +91,13 @@ def fit(
         steps: The most steps to take.
         mean: The prior mean. The default is 0, or the mean of y if that exceeds its spread.
         guess: Whether to start from values read off the data, if they fit better than those given.
-        method: The default is `Chebyshev`, with 64 probes for small data and 4 for the largest.
+        method: The default is `Chebyshev`, with from 64 probes for small data to 4 for large grids.
     """
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((kernel, x, y, key))):
         raise TypeError("`fit` cannot be traced. Under jit, use `minimize` on `log_likelihood`.")
     if mean is None:
         targets = inputs.as_numbers(y, "y").astype(np.float64)
-        mean = targets.mean() if targets.size and abs(targets.mean()) > targets.std() else 0.0
+        mean = targets.mean() if targets.size and abs(targets.mean()) > targets.std() > 0 else 0.0
     model, frame, _ = pose(kernel, x, y, 1.0 if noise is None else noise, grid, mean)
     steps, size = positive_integer(steps, "steps"), len(model.residuals)
     count = 1 + sum(leaf.size for leaf in jax.tree.leaves(_trained(model)))
@@ -97,69 +106,83 @@ def fit(
             f"`fit` takes up to {MAX_PARAMETERS} parameters, not {count}. For more, use "
             "jaxspec.minimize on gp.log_likelihood, and then gp.condition."
         )
-    probes = int(np.clip(2 ** np.floor(np.log2(2**18 / size)), 4, 64))
-    method, key = method_and_key(method or Chebyshev(probes, max_degree=4096), key)
 
-    def evaluate(model: Model) -> _Point:
-        return _evaluate(model, method, key)
-
-    starts = [model] if noise is not None else []
+    starts = [model]
     if guess or noise is None:
-        values, guessed_noise = start.guess(
-            *map(np.asarray, (model.layout.points, model.residuals))
-        )
-        guessed = model._replace(noise=jnp.asarray(guessed_noise, model.noise.dtype))
-        starts = starts or [guessed]
-        starts += [guessed._replace(kernel=model.kernel.guessed(values))] * guess
-    model, point = min(((each, evaluate(each)) for each in starts), key=_loss_or_infinity)
-    if not point.ok:
-        cause = Status.ill_conditioned if point.status == Status.ok else point.status
-        raise Refusal(f"The likelihood cannot be computed at the starting values. {Status[cause]}")
+        values, nugget = start.guess(*map(np.asarray, (model.layout.points, model.residuals)))
+        guessed = model._replace(noise=jnp.asarray(nugget, model.noise.dtype))
+        starts = [guessed] if noise is None else starts
+        starts += [guessed._replace(kernel=model.kernel.guessed(values))] if guess else []
+    if guess and size > _PILOT_ABOVE and model.layout.points.shape[1] > 3:
+        starts = [_pilot(starts, method, key, steps)]
 
-    # The probes' noise in the gradient costs about count / (2 · probes) nats by itself.
-    resolution = count / (4 * probes) if method.needs_key and size > probes else 1e-4
-    model, point, losses = _descend(evaluate, model, point, steps, resolution + 2e-6 * size)
+    model, point, losses, trouble = _descend(starts, method, key, steps)
     if model.noise < 1.5 * point.least_noise and model.noise.dtype == np.float32:
-        warnings.warn(
-            f"The noise variance stopped at {model.noise:.2g}, the least that float32 allows for "
-            "this kernel. For less, use float64 data and jax.config.update('jax_enable_x64', True).",
-            stacklevel=2,
+        trouble = (
+            f"The noise variance stopped at {model.noise:.2g}, the least that float32 allows "
+            "here. For less, use float64 data and jax.config.update('jax_enable_x64', True)."
         )
+    if trouble:
+        warnings.warn(trouble, stacklevel=2)
     return posterior_of(model, frame, point.weights, mean, jnp.asarray(np.array(losses) / size))
 
 
-def _loss_or_infinity(candidate: tuple[Model, _Point]) -> float:
-    return float(candidate[1].loss) if candidate[1].ok else np.inf
+def _pilot(starts: list[Model], method: AbstractMethod | None, key: Any, steps: int) -> Model:
+    """A start from fitting a fifth of the points, at a 25th of the cost of a step on them all.
+
+    In few dimensions, thinning could hide the structure between neighbors.
+    """
+    whole, size = starts[0], len(starts[0].residuals)
+    rows = np.random.default_rng(0).permutation(size)[: size // 5]
+    data = {"layout": Scattered(whole.layout.points[rows]), "residuals": whole.residuals[rows]}
+    found = _descend([each._replace(**data) for each in starts], method, key, steps).model
+    return whole._replace(kernel=found.kernel, noise=found.noise)
 
 
-def _descend(
-    evaluate: Callable[[Model], _Point], model: Model, point: _Point, steps: int, tolerance: float
-) -> tuple[Model, _Point, list[float]]:
-    """A trust-region method. Every trial uses the same probes."""
-    radius, losses = _RADIUS, [float(point.loss)]
-    # The value is noisier than its changes, which the gradients at both ends also measure.
-    slack = 0.05 * len(model.residuals) ** 0.5
-    for taken in range(steps + 1):
-        least = np.log(max(float(point.least_noise) / float(model.noise), 1e-30))
-        step, gain = _newton_step(point, radius, min(least, 0.0))
+class _Descent(NamedTuple):
+    model: Model
+    point: _Point
+    losses: list[float]
+    trouble: str | None
+
+
+def _descend(starts: list[Model], method: AbstractMethod | None, key: Any, steps: int) -> _Descent:
+    """A trust-region method, from the best of the starts. Every trial uses the same probes."""
+    size = len(starts[0].residuals)
+    probes = starts[0].layout.probes
+    method, key = method_and_key(method or Chebyshev(probes, max_degree=4096), key)
+    tried = [(each, _evaluate(each, method, key)) for each in starts]
+    model, point = min(tried, key=lambda pair: float(pair[1].loss) if pair[1].ok else np.inf)
+    if not point.ok:
+        raise Refusal(f"The likelihood cannot be computed at the starting values. {point.cause}")
+
+    # Noise in the gradient costs about 1 / (2 · probes) nats for each parameter by itself.
+    is_noisy = method.needs_key and size > probes
+    tolerance = (len(point.gradient) / (4 * probes) if is_noisy else 1e-4) + 2e-6 * size
+    radius, losses, trouble = _RADIUS, [float(point.loss)], None
+    while True:
+        least = np.log(np.clip(float(point.least_noise) / float(model.noise), 1e-30, 1))
+        step, gain = _newton_step(point, radius, least)
         if gain < tolerance:
-            break
-        if taken == steps:
-            warnings.warn(f"The fit had not converged after {steps} steps.", stacklevel=3)
-            break
+            is_held_back = _newton_step(point, _RADIUS, least)[1] > 1 + tolerance
+            return _Descent(model, point, losses, trouble if is_held_back else None)
+        if len(losses) > steps:
+            return _Descent(model, point, losses, f"The fit had not converged in {steps} steps.")
         candidate = _moved(model, step.astype(model.noise.dtype))
-        trial = evaluate(candidate)
+        trial = _evaluate(candidate, method, key)
         fall = float(point.loss) - float(trial.loss)
-        if abs(fall) < slack:
+        # A small change is lost in the noise of the values, but the gradients also measure it.
+        if abs(fall) < 0.05 * size**0.5:
             fall = -step @ (np.asarray(point.gradient) + np.asarray(trial.gradient)) / 2
-        if trial.ok and fall > 0:
+        if not trial.ok:
+            trouble = f"The fit stopped short of the optimum. {trial.cause}"
+        elif fall > 0:
             model, point = candidate, trial
         if not trial.ok or fall < gain / 4:
             radius = abs(step).max() / 3
         elif fall > gain / 2:
             radius = min(2 * radius, _RADIUS)
         losses.append(float(point.loss))
-    return model, point, losses
 
 
 def _newton_step(point: _Point, radius: float, least: float) -> tuple[np.ndarray, float]:
@@ -205,10 +228,10 @@ def _evaluate(model: Model, method: AbstractMethod, key: Array) -> _Point:
     changes = model.layout.sensitivities(lambda step: _moved(model, step).kernel, here, weights)
     changes = changes.at[:, -1].set(model.noise * weights)
     solutions = solve(covariance, changes, 0.02, method=method, throw=False)
-    # This form is positive semidefinite however loose the solve. One more column measures ‖K‖_F.
-    signs = jax.random.rademacher(key, (len(weights), 1), dtype)
+    # This form is positive semidefinite however loose the solve. More columns measure ‖K‖_F.
+    signs = jax.random.rademacher(key, (len(weights), 3), dtype)
     images = covariance @ jnp.hstack([solutions, signs])
-    curvature = matmul(solutions.T, images[:, :-1]) / 2
-    typical = model.noise * jnp.sqrt(jnp.mean((images[:, -1] / model.noise) ** 2))
+    curvature = matmul(solutions.T, images[:, :count]) / 2
+    typical = model.noise * jnp.sqrt(jnp.mean((images[:, count:] / model.noise) ** 2))
     least_noise = _NOISE_FLOOR * max(float(jnp.finfo(dtype).eps), 1e-11) * typical
     return _Point(value, gradient, curvature, weights, least_noise, status)

@@ -106,7 +106,7 @@ class _Radial(AbstractKernel):
 
 
 class RBF(_Radial):
-    """variance · exp(−r²/2), with r = ‖(x − x′) / lengthscale‖. A vector of length scales is ARD."""
+    """variance · exp(−r²/2), with r = ‖(x − x′) / lengthscale‖. One length for each axis is ARD."""
 
     def correlation(self, square: Array) -> Array:
         return jnp.exp(-square / 2)

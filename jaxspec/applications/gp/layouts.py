@@ -40,6 +40,11 @@ class AbstractLayout(eqx.Module):
     def signal(self, kernel: AbstractKernel) -> AbstractOperator:
         """K, the covariance of f at the points."""
 
+    @property
+    def probes(self) -> int:
+        """How many probes a fit can afford. Larger data average out their noise anyway."""
+        return int(np.clip(2 ** (18 - len(self.points).bit_length()), 4, 64))
+
     def covariance(self, kernel: AbstractKernel, noise: Array, key: Array) -> AbstractOperator:
         """K + noise · I, with the set-up that the verbs can share."""
         preconditioner = self.preconditioner(*constant((kernel, noise)), key)
@@ -74,6 +79,11 @@ class AbstractLayout(eqx.Module):
 
 class Scattered(AbstractLayout):
     """Points anywhere, in any dimension. A product costs n² kernel values."""
+
+    @property
+    def probes(self) -> int:
+        # One pass over the matrix serves this many columns.
+        return max(super().probes, 16)
 
     def signal(self, kernel: AbstractKernel) -> AbstractOperator:
         return operators.Kernel(kernel, self.points)
@@ -151,7 +161,7 @@ class Grid(AbstractLayout):
 
 
 class Interpolated(Grid):
-    """Points between the nodes, at which f is interpolated by cubics (Wilson and Nickisch, 2015)."""
+    """Points off the nodes, where f is interpolated by cubics (Wilson and Nickisch, 2015)."""
 
     weights: AbstractOperator
     corner: Array

@@ -13,16 +13,17 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaxspec import functions, operators
+from jaxspec import operators
 from jaxspec.applications.gp import layouts
 from jaxspec.applications.gp.kernels import AbstractKernel
 from jaxspec.applications.gp.likelihood import Frame, Model, pose
+from jaxspec.methods.chebyshev.root import damped_root
 from jaxspec.methods.checks import as_key
 from jaxspec.methods.status import Status, first_failure, raising
 from jaxspec.operators import AbstractOperator
 from jaxspec.operators.base import matmul
 from jaxspec.probes import positive_integer
-from jaxspec.verbs.products import apply, solve
+from jaxspec.verbs.products import solve
 
 # The entries of one block of right-hand sides.
 _BLOCK_ENTRIES = 2**22
@@ -200,8 +201,7 @@ def _pathwise_errors(
     size, dtype, keys = len(model.residuals), model.noise.dtype, jax.random.split(key)
     signal = joint.signal(model.kernel)
     white = jax.random.normal(keys[0], (len(rows), count), dtype)
-    # The shift lets the series of the root converge, and adds that much white noise to each draw.
-    prior = apply(functions.power(0.5), signal.shift(1e-4 * model.noise), white, 2e-3, throw=False)
+    prior = damped_root(signal, white, model.noise / 100)
     data = prior[rows[:size]] + model.noise**0.5 * jax.random.normal(keys[1], (size, count), dtype)
     weights = jnp.zeros_like(prior).at[rows[:size]].set(_solver(model)[1](data))
     return (prior - signal @ weights)[rows[size:]]

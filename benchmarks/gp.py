@@ -1,0 +1,327 @@
+"""Gaussian processes against GPyTorch: python -m benchmarks.gp [EXPERIMENT ...].
+
+The default experiments, million, sound and humidity, take under six minutes. The others are
+`gradient` and `uci`, on the sets named by --sets, and `paper`. Times include compilation, so leave
+JAX's persistent cache off.
+"""
+
+from __future__ import annotations
+
+import argparse
+import concurrent.futures
+import multiprocessing
+import resource
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import scipy.linalg
+import scipy.ndimage
+import scipy.optimize
+import scipy.spatial
+
+import jaxspec as js
+from benchmarks.harness import print_machine, print_table, timed
+from jaxspec import datasets
+from jaxspec.applications import gp
+
+Row = tuple[Any, ...]
+
+
+def exact_loss(x: np.ndarray, y: np.ndarray, theta: Any) -> float:
+    """−log p(y) / n for an RBF kernel on sorted whole x, by banded Cholesky in float64."""
+    length, variance, noise = map(float, theta)
+    band = np.zeros((min(int(8 * length) + 2, len(x)), len(x)))
+    for lag, row in enumerate(band):
+        row[: len(x) - lag] = variance * np.exp(
+            -(((x[lag:] - x[: len(x) - lag]) / length) ** 2) / 2
+        )
+    band[0] += noise
+    root = scipy.linalg.cholesky_banded(band, lower=True, check_finite=False)
+    form = y @ scipy.linalg.cho_solve_banded((root, True), y, check_finite=False)
+    return form / (2 * len(x)) + np.log(root[0]).mean() + np.log(2 * np.pi) / 2
+
+
+def exact_optimum(x: np.ndarray, y: np.ndarray, near: Any) -> float:
+    """The least exact loss, from a start close to it."""
+    return scipy.optimize.minimize(
+        lambda logs: exact_loss(x, y, np.exp(logs)), np.log(near), method="L-BFGS-B", tol=1e-7
+    ).fun
+
+
+def parameters(posterior: gp.Posterior) -> np.ndarray:
+    """The length scales, the variance and the noise."""
+    return np.hstack(jax.tree.leaves((posterior.kernel, posterior.noise))).astype(float)
+
+
+def scores(posterior: gp.Posterior, x: np.ndarray, y: np.ndarray) -> tuple[float, float, float]:
+    """Mean absolute error over that of the mean, test log-likelihood, and 95% coverage."""
+    errors = np.asarray(posterior.mean(x)) - y
+    variances = np.asarray(posterior.variance(x) + posterior.noise)
+    density = -np.mean(errors**2 / variances + np.log(2 * np.pi * variances)) / 2
+    covered = np.mean(errors**2 < 1.96**2 * variances)
+    return float(abs(errors).mean() / abs(y - y.mean()).mean()), float(density), float(covered)
+
+
+def gpytorch_steps(
+    x: np.ndarray, y: np.ndarray, noise: float, nodes: int | None
+) -> Iterator[tuple[float, np.ndarray]]:
+    """Seconds and parameters after each Adam step, from unit length scales and variance.
+
+    With `nodes` the kernel is an interpolated RBF, and otherwise an exact Matérn-3/2 with ARD.
+    """
+    import gpytorch
+    import torch
+
+    torch.manual_seed(0)
+    inputs, targets = (torch.tensor(each, dtype=torch.float32) for each in (x, y))
+    if nodes is None:
+        inner = base = gpytorch.kernels.MaternKernel(1.5, ard_num_dims=x.shape[1])
+    else:
+        base = gpytorch.kernels.RBFKernel()
+        inner = gpytorch.kernels.GridInterpolationKernel(base, nodes, num_dims=1)
+
+    class Model(gpytorch.models.ExactGP):
+        def forward(self, points: Any) -> Any:
+            zeros = torch.zeros(len(points))
+            return gpytorch.distributions.MultivariateNormal(zeros, self.kernel(points))
+
+    model = Model(inputs, targets, gpytorch.likelihoods.GaussianLikelihood())
+    model.kernel = gpytorch.kernels.ScaleKernel(inner)
+    base.lengthscale, model.kernel.outputscale, model.likelihood.noise = 1.0, 1.0, noise
+    objective = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
+    optimizer, start = torch.optim.Adam(model.parameters(), lr=0.1), time.perf_counter()
+    while True:
+        optimizer.zero_grad()
+        (-objective(model(inputs), targets)).backward()
+        optimizer.step()
+        values = base.lengthscale, model.kernel.outputscale, model.likelihood.noise
+        yield time.perf_counter() - start, np.hstack([v.detach().numpy().ravel() for v in values])
+
+
+def within(steps: Iterator[tuple[float, np.ndarray]], seconds: float, most: int = 10**6) -> list:
+    """The steps up to the first that ends after `seconds`."""
+    history = [next(steps)]
+    while history[-1][0] < seconds and len(history) < most:
+        history.append(next(steps))
+    return history
+
+
+def series(data: datasets.Split, length: float, spacing: float, seconds: float) -> Iterator[Row]:
+    """Both libraries from one start, scored by the exact loss and by one posterior's formulas."""
+    x, y, *test = data
+    units = np.array([length, y.var(), y.var()])
+    posterior, taken = timed(
+        lambda: gp.fit(
+            gp.RBF(length, y.var()),
+            x,
+            y,
+            noise=0.1 * y.var(),
+            grid=1,
+            guess=False,
+            key=jax.random.key(0),
+        )
+    )
+    best = exact_optimum(x, y, parameters(posterior))
+    excess = exact_loss(x, y, parameters(posterior)) - best
+    yield "jaxspec", taken, len(posterior.losses) - 1, excess, *scores(posterior, *test)
+
+    peer = gpytorch_steps(x[:, None] / length, y / y.std(), 0.1, int(np.ptp(x) / spacing))
+    history = within(peer, seconds)
+    checked = np.unique(np.linspace(0, len(history) - 1, 24).astype(int))
+    excesses = {step: exact_loss(x, y, units * history[step][1]) - best for step in checked}
+    close = next((step for step in checked if excesses[step] < 3e-3), None)
+    for label, step in (("first within 3e-3", close), ("best", min(checked, key=excesses.get))):
+        if step is not None:
+            *kernel, noise = units * history[step][1]
+            scored = scores(gp.condition(gp.RBF(*kernel), x, y, noise, grid=1), *test)
+            yield f"GPyTorch, {label}", history[step][0], step + 1, excesses[step], *scored
+
+
+SERIES = "library", "seconds", "steps", "loss − optimum", "test error", "test log p", "95% covers"
+
+
+def sound(options: argparse.Namespace) -> None:
+    """Targets: within 5e-4 of the optimum, test error 0.19, and a tenth of GPyTorch's time."""
+    print_table(SERIES, series(datasets.sound(), 30, 3, options.seconds or 120))
+
+
+def centered_humidity() -> datasets.Split:
+    """Humidity less its mean, with 300 random hours held out."""
+    x, y = datasets.humidity()
+    held = np.random.default_rng(0).permutation(len(x)) < 300
+    y = y - y[~held].mean()
+    return datasets.Split(x[~held], y[~held], x[held], y[held])
+
+
+def humidity(options: argparse.Namespace) -> None:
+    """Targets: within 5e-4 of the optimum in a tenth of GPyTorch's time, and calibrated."""
+    print_table(SERIES, series(centered_humidity(), 10, 1.5, options.seconds or 80))
+
+
+def _million() -> Row:
+    random = np.random.default_rng(0)
+    field = scipy.ndimage.gaussian_filter(random.normal(size=(1000, 1000)), 8 / 2**0.5, mode="wrap")
+    field = (field / field.std()).ravel()
+    x, y = np.indices((1000, 1000)).reshape(2, -1).T, field + 0.1 * random.normal(size=10**6)
+    posterior, seconds = timed(lambda: gp.fit(gp.RBF(), x, y, grid=1, key=jax.random.key(0)))
+    error = float(np.std(posterior.mean(x) - field))
+    gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return seconds, len(posterior.losses) - 1, gigabytes, *parameters(posterior), error
+
+
+def million(_: argparse.Namespace) -> None:
+    """Target: a 1,000 × 1,000 grid in under 4 GB. The truth is length 8, variance 1, noise 0.01."""
+    header = "seconds", "steps", "peak GB", "length", "variance", "noise", "error of the mean"
+    # A process of its own, for the peak memory.
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        print_table(header, [pool.submit(_million).result()])
+
+
+def standardized(name: str) -> datasets.Split:
+    """A UCI set in units of its training rows."""
+    x, y, x_test, y_test = datasets.uci(name)
+    center, spread = x.mean(axis=0), np.where(x.std(axis=0) > 0, x.std(axis=0), 1)
+    x, x_test = ((each - center) / spread for each in (x, x_test))
+    return datasets.Split(x, (y - y.mean()) / y.std(), x_test, (y_test - y.mean()) / y.std())
+
+
+def exact_matern(x: np.ndarray, y: np.ndarray, theta: np.ndarray) -> np.ndarray:
+    """The loss per point and its gradient in log θ, by dense Cholesky in float64."""
+    length, variance, noise = theta
+    scaled = 3**0.5 / length * scipy.spatial.distance.cdist(x, x)
+    matrix = variance * (1 + scaled) * np.exp(-scaled)
+    matrix[np.diag_indices(len(x))] += noise
+    root = scipy.linalg.cholesky(matrix.T, overwrite_a=True, check_finite=False)
+    weights, logdet = scipy.linalg.cho_solve((root, False), y), 2 * np.log(np.diag(root)).sum()
+    upper = scipy.linalg.lapack.dpotri(root, overwrite_c=True)[0]
+    change = variance * scaled**2 * np.exp(-scaled)
+    in_length = 2 * np.vdot(upper.T, change) - weights @ change @ weights
+    in_noise = noise * (np.trace(upper) - weights @ weights)
+    loss = y @ weights + logdet + len(x) * np.log(2 * np.pi)
+    return np.array([loss, in_length, len(x) - y @ weights - in_noise, in_noise]) / (2 * len(x))
+
+
+def gradient(options: argparse.Namespace) -> None:
+    """Target: the mean of 8 draws is the exact value, within a few standard errors."""
+    theta = np.array([3, 0.5, 0.01])
+
+    @jax.jit
+    @jax.value_and_grad
+    def draw(logs: jax.Array, x: jax.Array, y: jax.Array, key: jax.Array) -> jax.Array:
+        length, variance, noise = jnp.exp(logs)
+        return -gp.log_likelihood(gp.Matern(1.5, length, variance), x, y, noise, key=key) / len(y)
+
+    def rows(name: str) -> Iterator[Row]:
+        x, y = (each[: options.points or 10_000] for each in standardized(name)[:2])
+        runs = [timed(draw, np.log(theta), x, y, jax.random.key(seed)) for seed in range(8)]
+        draws = np.array([np.append(*result) for result, _ in runs], float)
+        errors = draws.std(axis=0, ddof=1) / len(draws) ** 0.5
+        labels = "loss", "∂ log length", "∂ log variance", "∂ log noise"
+        columns = labels, exact_matern(x, y, theta), draws.mean(axis=0), errors
+        for label, exact, mean, error in zip(*columns, strict=True):
+            yield (
+                name,
+                label,
+                f"{exact:.5f}",
+                f"{mean:.5f}",
+                error,
+                (mean - exact) / error,
+                runs[-1][1],
+            )
+
+    header = "set", "quantity", "exact", "mean", "standard error", "z", "seconds a draw"
+    print_table(header, (row for name in options.sets for row in rows(name)))
+
+
+def uci(options: argparse.Namespace) -> None:
+    """Targets: GPyTorch's test log-likelihood after 100 steps in a third of its time, or better."""
+
+    def rows(name: str) -> Iterator[Row]:
+        x, y, *test = standardized(name)
+        x, y, test = x[: options.points], y[: options.points], [each[:500] for each in test]
+        kernel = gp.Matern(1.5, np.ones(x.shape[1]))
+        posterior, seconds = timed(lambda: gp.fit(kernel, x, y, key=jax.random.key(0)))
+        yield name, "jaxspec", seconds, len(posterior.losses) - 1, *scores(posterior, *test)
+        history = within(gpytorch_steps(x, y, 0.1, None), options.seconds or np.inf, 100)
+        seconds, (*lengths, variance, noise) = history[-1]
+        posterior = gp.condition(gp.Matern(1.5, np.array(lengths), variance), x, y, noise)
+        yield name, "GPyTorch", seconds, len(history), *scores(posterior, *test)
+
+    header = "set", "library", "seconds", "steps", "test error", "test log p", "95% covers"
+    print_table(header, (row for name in options.sets for row in rows(name)))
+
+
+def descend(x: np.ndarray, y: np.ndarray, starts: np.ndarray, name: str, products: int) -> Any:
+    """Projected SGD from each start, with the paper's plain probes and no preconditioner."""
+    probes = js.probes.Rademacher(4)
+    laws = {"unbiased": js.degree.Optimal, "Fixed": js.degree.Fixed}
+
+    def loss(logs: jax.Array, key: jax.Array) -> jax.Array:
+        length, variance, noise = jnp.exp(logs)
+        K = gp.covariance(gp.RBF(length, variance), x, noise, grid=1)
+        method: Any = js.Lanczos(probes, products)
+        if name in laws:
+            bounds = jax.lax.stop_gradient((0.99 * noise, K.bounds().upper))
+            method = js.Chebyshev(probes, laws[name](2 * products), bounds, max_degree=2048)
+        weights = js.solve(jax.lax.stop_gradient(K), y, 1e-3)
+        return (weights @ (2 * y - K @ weights) + js.logdet(K, key=key, method=method)) / (
+            2 * len(y)
+        )
+
+    lower, upper = np.log([[1, 0.01, 0.003], [60, 5, 2]])
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(0.5),
+        optax.sgd(optax.cosine_decay_schedule(0.5, 150)),
+        js.optim.project(lambda logs: jnp.clip(logs, lower, upper)),
+    )
+    return [
+        js.minimize(loss, jnp.log(start), optimizer, key=jax.random.key(seed), steps=150).params
+        for seed, start in enumerate(starts)
+    ]
+
+
+def paper(options: argparse.Namespace) -> None:
+    """The paper's claim: at equal products, biased estimators stall at a worse exact loss."""
+    starts = np.exp(
+        np.random.default_rng(0).uniform(*np.log([[3, 0.3, 0.03], [30, 3, 0.5]]), (8, 3))
+    )
+
+    def rows(label: str, data: datasets.Split) -> Iterator[Row]:
+        x, y = (each[: options.points or 4000] for each in data[:2])
+        y = y / y.std()
+        best = exact_optimum(x, y, [8, 1, 0.03])
+        for name in ("unbiased", "Fixed", "Lanczos"):
+            ends = np.exp(descend(x, y, starts, name, options.products))
+            excesses = [exact_loss(x, y, end) - best for end in ends]
+            yield label, name, options.products, *np.quantile(excesses, [0, 0.5, 1])
+
+    header = "data", "estimator", "products a probe", "least excess loss", "median", "most"
+    sets = {"sound": datasets.sound(), "humidity": centered_humidity()}
+    print_table(header, (row for item in sets.items() for row in rows(*item)))
+
+
+def main() -> None:
+    """Run the experiments named on the command line."""
+    known = {run.__name__: run for run in (million, sound, humidity, gradient, uci, paper)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("experiments", nargs="*", help=", ".join(known))
+    parser.add_argument("--sets", nargs="+", default=["pol", "elevators", "kin40k"])
+    parser.add_argument("--points", type=int, help="training rows for gradient, uci and paper")
+    parser.add_argument("--seconds", type=float, help="GPyTorch's time for each data set")
+    parser.add_argument("--products", type=int, default=15, help="for each probe, in paper")
+    options = parser.parse_args()
+    if unknown := set(options.experiments) - set(known):
+        parser.error(f"no experiment is named {', '.join(unknown)}")
+    print_machine("gpytorch")
+    for name in options.experiments or list(known)[:3]:
+        print(f"## {name}\n\n{known[name].__doc__}\n")
+        known[name](options)
+
+
+if __name__ == "__main__":
+    main()
