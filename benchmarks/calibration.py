@@ -1,8 +1,9 @@
 """Do the 95% intervals hold the truth? Targets: 92% of 200 runs, and an error bar under twice the
-true error."""
+true error. Arguments choose among the matrices."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,12 +58,13 @@ def cell(problem: Problem, name: str) -> str:
     return f"{np.mean(abs(errors) <= result.half_width()):.1%}, {ratio:.2f}{mark}"
 
 
-def rows() -> Iterator[list[Any]]:
+def rows(chosen: list[str]) -> Iterator[list[Any]]:
     for name, problem in cases():
-        yield [name, *(cell(problem, function) for function in FUNCTIONS)]
+        if name in chosen or not chosen:
+            yield [name, *(cell(problem, function) for function in FUNCTIONS)]
 
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    print_table(["matrix", *FUNCTIONS], rows())
+    print_table(["matrix", *FUNCTIONS], rows(sys.argv[1:]))
     print("* Round-off and truncation, not probe noise, make up most of the error bar.")

@@ -1,7 +1,13 @@
+import os
+
+# Test workers already fill the cores, and BLAS threads that wait for one spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import jax
 from hypothesis import settings
 
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # The suite's time goes into compiling, not into running.
 jax.config.update("jax_disable_most_optimizations", True)

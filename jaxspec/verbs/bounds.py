@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -16,6 +15,7 @@ from jaxspec.methods.bounds import RESOLUTION, Search, search
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.checks import SLACK, as_square, inspect
 from jaxspec.methods.derivatives import constant
+from jaxspec.methods.devices import compiled
 from jaxspec.methods.interval import contradiction
 from jaxspec.methods.status import Status, combined, poisoned
 from jaxspec.operators import AbstractOperator, Interval
@@ -39,7 +39,7 @@ def bounds(
     return Interval(*delivered(ends, status, throw))
 
 
-@eqx.filter_jit
+@compiled
 def enclosing(method: AbstractMethod, operator: AbstractOperator, key: Array) -> tuple[Array, Any]:
     """The two ends as a vector, and a status."""
     if not method.needs_key:

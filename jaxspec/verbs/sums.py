@@ -23,6 +23,7 @@ from jax.typing import ArrayLike
 from jaxspec import functions
 from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.checks import as_square
+from jaxspec.methods.devices import compiled
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
 from jaxspec.methods.tolerance import Problem, Tolerance, once, until
 from jaxspec.operators import Gram, Interval, as_operator
@@ -60,7 +61,7 @@ def estimate(
     return eqx.tree_at(lambda x: x.value, result, delivered(result.value, result.status, throw))
 
 
-@eqx.filter_jit
+@compiled
 def _estimate(problem: Problem, key: Array, tolerance: Tolerance | None) -> Estimate:
     operator = problem[2]
     if operator.shape[0] == 0:

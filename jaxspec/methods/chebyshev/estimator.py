@@ -69,8 +69,8 @@ def run(
     if method.degree is None and basis is not None and squaring.may_help(f, A):
         posed, root = squaring.squared(posed, deflating)
         plan = truncation.plan(posed.series, None, degree_key, least * ~deflating, runs)
-    chunk = method.chunk or probes.size
-    sampler = trace.Sampler(probes, probe_key, columns, deflating, scaling, root, chunk)
+    chunk, axis = method.chunk or probes.size, method.probe_axis
+    sampler = trace.Sampler(probes, probe_key, columns, deflating, scaling, root, chunk, axis)
     samples = trace.sample(posed, plan, sampler)
 
     beta, means = jnp.zeros((3, probes.repeats), A.real_dtype), jnp.zeros(3, A.real_dtype)

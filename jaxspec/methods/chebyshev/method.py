@@ -22,6 +22,7 @@ from jaxspec.methods.chebyshev.estimator import Choices, run
 from jaxspec.methods.chebyshev.setup import Setup, conditioned
 from jaxspec.methods.checks import as_key, as_square
 from jaxspec.methods.derivatives import constant
+from jaxspec.methods.devices import compiled
 from jaxspec.methods.interval import Knowledge
 from jaxspec.operators import AbstractOperator, Interval, Preconditioner, jacobi
 from jaxspec.probes import Budget, Colored, positive_integer
@@ -43,6 +44,7 @@ class Chebyshev(AbstractMethod):
             dominate, except for `log`.
         chunk: The most probes to hold in memory at once.
         max_degree: A limit on the degree. It allows a condition number of (max_degree / 12)².
+        probe_axis: The axis of the current mesh over which a trace's probes are spread.
     """
 
     probes: Colored | Budget
@@ -52,6 +54,7 @@ class Chebyshev(AbstractMethod):
     deflate: int | None = eqx.field(static=True)
     chunk: int | None = eqx.field(static=True)
     max_degree: int = eqx.field(static=True)
+    probe_axis: str | None = eqx.field(static=True)
     setup: Setup | None
 
     def __init__(
@@ -63,6 +66,7 @@ class Chebyshev(AbstractMethod):
         deflate: int | None = None,
         chunk: int | None = None,
         max_degree: int = 2**14,
+        probe_axis: str | None = None,
     ) -> None:
         if degree is not None and not isinstance(degree, AbstractLaw):
             raise TypeError(
@@ -73,6 +77,7 @@ class Chebyshev(AbstractMethod):
             raise ValueError(f"`bounds` is a pair (lower, upper), not {bounds!r}.")
         self.probes = probes if isinstance(probes, Colored) else Budget(probes)
         self.degree, self.precondition, self.setup = degree, precondition, None
+        self.probe_axis = probe_axis
         self.bounds = None if bounds is None else (bounds[0], bounds[1])
         self.deflate = deflate if deflate in (None, 0) else positive_integer(deflate, "deflate")
         self.chunk = None if chunk is None else positive_integer(chunk, "chunk")
@@ -162,7 +167,7 @@ class Chebyshev(AbstractMethod):
         return Choices(preconditioner, colors, strong)
 
 
-@eqx.filter_jit
+@compiled
 def _pilot(
     method: Chebyshev,
     f: SpectralFunction,
@@ -184,7 +189,7 @@ def _pilot(
     return jnp.where(result.ok, cost, jnp.inf), setup
 
 
-@eqx.filter_jit
+@compiled
 def _strong_preconditioner(operator: AbstractOperator) -> Preconditioner | None:
     return operator.strong_preconditioner()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jaxspec.methods.chebyshev import control
 from jaxspec.methods.chebyshev.frame import Frame
 from jaxspec.methods.chebyshev.moments import Run, moments
 from jaxspec.methods.chebyshev.polynomial import polynomial
+from jaxspec.methods.chebyshev.spread import spread
 from jaxspec.methods.chebyshev.squaring import Root
 from jaxspec.methods.chebyshev.truncation import UNDECIDED, Plan
 from jaxspec.methods.derivatives import constant
@@ -30,6 +32,7 @@ class Sampler(NamedTuple):
     """Multiplies the rows of every column, for tr diag(scaling) f(A) diag(scaling)."""
     root: Root | None
     chunk: int
+    axis: str | None
 
 
 class Samples(NamedTuple):
@@ -48,7 +51,8 @@ class Samples(NamedTuple):
 
 def sample(frame: Frame, plan: Plan, sampler: Sampler) -> Samples:
     """Run every column, `chunk` at a time. The first block settles the degree for all."""
-    probes, key, basis, deflating, scaling, root, chunk = sampler
+    probes, key, basis, deflating, scaling, root, chunk, axis = sampler
+    measure = moments if axis is None else functools.partial(spread, axis, moments)
     rows, dtype = frame.mapped.operator.shape[0], frame.mapped.operator.dtype
     width = min(chunk, probes.size)
     probe_blocks = -(-probes.size // width)
@@ -79,7 +83,7 @@ def sample(frame: Frame, plan: Plan, sampler: Sampler) -> Samples:
         if root is not None:
             block = polynomial(frame.mapped, root.coefficients, root.degree, block)
         own = plan._replace(sure=sure, most=jnp.where(is_probe | deflating, plan.most, 0))
-        found, run = moments(frame.mapped, block, own, frame.rounding, probes.repeats, probes.size)
+        found, run = measure(frame.mapped, block, own, frame.rounding, probes.repeats, probes.size)
         weights = frame.series.coefficients * plan.multipliers(run.sure, run.reached)
         seen = lax.stop_gradient(found)
         known_terms = jnp.where(jnp.arange(len(found)) <= run.reached - 2, plan.coefficients, 0)
