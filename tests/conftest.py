@@ -1,16 +1,19 @@
 import os
+from importlib.metadata import version
 
 # Test workers already fill the cores, and BLAS threads that wait for one spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# The suite's time goes into compiling, not into running. XLA's older emitter compiles in half.
+if version("jaxlib").startswith("0.10."):
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import jax
 from hypothesis import settings
 
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-# The suite's time goes into compiling, not into running.
-jax.config.update("jax_disable_most_optimizations", True)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
