@@ -31,7 +31,7 @@ from jaxspec.datasets import Ratings
 
 # The step size, in units of 1/(1 + λ/√ε), and the momentum, in units of Nesterov's t/(t + 3).
 SETTINGS = ((1.0, 1.0), (1.0, 0.0), (1 / 4, 0.0), (1 / 16, 0.0))
-PERIOD, MAX_DEGREE = 10, 1024
+PERIOD, WARM_UP, MAX_DEGREE = 10, 18, 1024
 # The arrays of X's size that SVRG holds at its peak.
 DENSE_COPIES = 14
 
@@ -67,6 +67,8 @@ class Contender(NamedTuple):
     method: Any
     follow: Callable[[Any, Problem, Array, Array], Any]
     svrg: bool = False
+    warm_up: int = 0
+    """Steps before SVRG's first anchor."""
 
 
 class Point(NamedTuple):
@@ -110,7 +112,8 @@ def contenders(problem: Problem, options: argparse.Namespace) -> dict[str, Conte
         "SGD-Poisson": chebyshev(tabulated(scipy.stats.poisson(mean))),
         "SGD-NegBin": chebyshev(tabulated(scipy.stats.nbinom(5, 5 / (5 + mean)))),
         "Subspace": Contender(subspace, refined),
-        "Subspace-SVRG": Contender(subspace, refined, svrg=True),
+        # The surrogate's bias matters only near the end, and each anchor costs a step of GD.
+        "Subspace-SVRG": Contender(subspace, refined, svrg=True, warm_up=WARM_UP),
     }
 
 
@@ -125,7 +128,7 @@ def optimizer(problem: Problem, svrg: bool, setting: Array) -> Any:
 
 @eqx.filter_jit(donate="all-except-first")
 def step(given: tuple, X: Array, state: Any) -> tuple[Array, Any, Any]:
-    problem, (method, follow, svrg), setting, key = given
+    problem, (method, follow, svrg, _), setting, key = given
     follow_key, key = jax.random.split(key)
     method = follow(method, problem, X, follow_key)
     sample_grad = jax.jit(jax.grad(lambda X: problem.objective(X, method, key)))
@@ -140,10 +143,13 @@ def iterates(problem: Problem, contender: Contender, setting: tuple) -> Iterator
     """The seconds so far, the steps and X, from X = 0."""
     (rate, momentum), seconds = setting, 0.0
     X = jnp.zeros((len(problem.biases.items), len(problem.biases.users)), jnp.float32)
-    state = optimizer(problem, contender.svrg, jnp.zeros(2)).init(X)
+    state = optimizer(problem, False, jnp.zeros(2)).init(X)
     for steps in range(1, 10**6):
         now = np.array([rate, momentum * steps / (steps + 3)], np.float32)
-        given = problem, contender, now, jax.random.key(steps)
+        svrg = contender.svrg and steps > contender.warm_up
+        if svrg and steps == contender.warm_up + 1:
+            state = js.optim.svrg(PERIOD).init(X), *state[1:]
+        given = problem, contender._replace(svrg=svrg, warm_up=0), now, jax.random.key(steps)
         (X, state, method), elapsed = timed(step, given, X, state)
         contender, seconds = contender._replace(method=method), seconds + elapsed
         yield seconds, steps, X
@@ -156,7 +162,7 @@ def evaluate(problem: Problem, X: Array, test: Ratings) -> tuple[Array, Array]:
 
 def record(run: Iterator, score: Callable, limit: tuple[float, float], gap: float) -> list[Point]:
     """Points at times that grow by `gap` (1: only the last), to a `limit` on seconds and steps."""
-    points, due = [], limit[0] / gap**12 if limit[0] < math.inf else 0.0
+    points, due = [], limit[0] / gap**14 if limit[0] < math.inf else 0.0
     for seconds, steps, X in run:
         last = seconds >= limit[0] or steps >= limit[1] or not jnp.isfinite(X[0, 0])
         if last or (seconds >= due and gap > 1):
@@ -177,11 +183,13 @@ def race(problem: Problem, test: Ratings, options: argparse.Namespace) -> Iterat
     field, limit = contenders(problem, options), (math.inf, options.steps)
     for name in dict.fromkeys(["GD", *(options.methods or field)]):
         runs = {setting: iterates(problem, field[name], setting) for setting in SETTINGS}
-        next(iterates(problem, field[name], SETTINGS[0]))
+        # Compile both phases before the clock starts.
+        for warm_up in {0, field[name].warm_up}:
+            next(iterates(problem, field[name]._replace(warm_up=warm_up), SETTINGS[0]))
         best, trial = SETTINGS[0], (limit[0] / 4, limit[1] / 4)
         if not options.untuned:
             best = min(SETTINGS, key=lambda s: record(runs.pop(s), score, trial, 1)[-1].objective)
-        curve = record(iterates(problem, field[name], best), score, limit, 1.25)
+        curve = record(iterates(problem, field[name], best), score, limit, 1.2)
         if name == "GD":
             limit = min(curve[-1].seconds, options.seconds), math.inf
         yield name, best, curve

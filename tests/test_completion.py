@@ -57,6 +57,14 @@ def test_exact_entries_are_recovered():
     assert error(completion.fit(USERS, ITEMS, TRUTH[SEEN], key=KEY)) < 1e-2
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_noise_is_not_fitted(seed):
+    noise = np.random.default_rng(seed).normal(size=len(VALUES))
+    model = completion.fit(USERS, ITEMS, noise, key=jax.random.key(seed))
+    # The noise in the two biases alone is about (1/24 + 1/36)^½ = 0.26.
+    assert error(model, 0 * TRUTH) < 0.3
+
+
 def test_a_huge_penalty_leaves_the_ridge_regression_on_biases():
     design = np.hstack([np.eye(120)[USERS], np.eye(80)[ITEMS]])
     normal = design.T @ design + 5 * np.eye(200)

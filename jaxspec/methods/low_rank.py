@@ -9,6 +9,7 @@ and λ is lowered gradually so that components enter in order of strength.
 from __future__ import annotations
 
 import math
+from collections import deque
 from typing import NamedTuple
 
 import jax
@@ -38,6 +39,8 @@ _SWEEPS_PER_PENALTY, _MOST_SWEEPS = 2, 50
 _DEPTH = 1e-4
 # The search ends once the held-out squared error has twice in a row been this far above its least.
 _WORSE = 1.01
+# How many of the best fits so far are kept to fall back on.
+_LEADERS = 4
 # Sweeps end when the singular values move by less than this, relative to their norm.
 _SETTLED = 5e-3
 
@@ -79,6 +82,19 @@ class _Scales(NamedTuple):
         """Falling penalties, all above `end`."""
         penalties = self.ceiling / ratio ** np.arange(-math.log(_DEPTH, ratio))
         return penalties[penalties > end]
+
+
+class _Candidate(NamedTuple):
+    """A fit, and its squared error at each held-out entry."""
+
+    factors: Factors
+    penalty: float
+    errors: np.ndarray
+
+    def beats(self, other: _Candidate) -> bool:
+        """Whether it is better by a standard error. Short of that, the larger penalty is safer."""
+        gains = other.errors - self.errors
+        return bool(gains.mean() > gains.std() / math.sqrt(len(gains)))
 
 
 def _fourth_root(weight: Array, smoothing: Array, square: Array) -> Array:
@@ -124,22 +140,34 @@ def _choose(
     seen = alternating.observe(matrix, weights)
     entries = pattern.rows[held], pattern.columns[held], np.asarray(matrix.values)[held]
 
-    best, errors = (factors, scales.ceiling), []
+    def scored(factors: Factors, penalty: float) -> _Candidate:
+        return _Candidate(factors, penalty, np.asarray(_squared_errors(factors, *entries), float))
+
+    leaders: deque[_Candidate] = deque(maxlen=_LEADERS)
+    means = []
     for penalty in scales.path(_FINE):
         for _ in range(_SWEEPS_PER_PENALTY):
             factors = scales.sweep(penalty, seen, factors)
-        errors.append(float(_squared_error(factors, *entries)))
-        if errors[-1] == min(errors):
-            best = factors, float(penalty)
-        if min(errors[-2:]) > _WORSE * min(errors):
+        candidate = scored(factors, float(penalty))
+        if not leaders or candidate.beats(leaders[-1]):
+            leaders.append(candidate)
+        means.append(candidate.errors.mean())
+        if min(means[-2:]) > _WORSE * min(means):
             break
+    # A component of noise grows slowly at first, so a leader must keep its lead once it settles.
+    best = leaders.pop()
+    while leaders:
+        best = scored(_settle(scales, best.penalty, seen, best.factors), best.penalty)
+        if best.errors.mean() <= leaders[-1].errors.mean():
+            break
+        best = leaders.pop()
     # The spectral norm of noise grows as the square root of the number of entries.
-    return best[0], best[1] * math.sqrt(pattern.size / max(pattern.size - count, 1))
+    return best.factors, best.penalty * math.sqrt(pattern.size / max(pattern.size - count, 1))
 
 
 @jax.jit
-def _squared_error(factors: Factors, rows: Array, columns: Array, values: Array) -> Array:
-    return jnp.mean((factors.entries_at(rows, columns) - values) ** 2)
+def _squared_errors(factors: Factors, rows: Array, columns: Array, values: Array) -> Array:
+    return (factors.entries_at(rows, columns) - values) ** 2
 
 
 def _settle(scales: _Scales, penalty: float, seen: Observations, factors: Factors) -> Factors:
