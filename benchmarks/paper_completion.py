@@ -31,7 +31,7 @@ from jaxspec.datasets import Ratings
 
 # The step size, in units of 1/(1 + λ/√ε), and the momentum, in units of Nesterov's t/(t + 3).
 SETTINGS = ((1.0, 1.0), (1.0, 0.0), (1 / 4, 0.0), (1 / 16, 0.0))
-PERIOD, WARM_UP, MAX_DEGREE = 10, 18, 1024
+MAX_DEGREE = 1024
 # The arrays of X's size that SVRG holds at its peak.
 DENSE_COPIES = 14
 
@@ -62,11 +62,11 @@ class Problem(NamedTuple):
 
 
 class Contender(NamedTuple):
-    """A method, how it follows X from step to step, and whether SVRG corrects its gradient."""
+    """A method, how it follows X from step to step, and SVRG's period, or 0 for no SVRG."""
 
     method: Any
     follow: Callable[[Any, Problem, Array, Array], Any]
-    svrg: bool = False
+    period: int = 0
     warm_up: int = 0
     """Steps before SVRG's first anchor."""
 
@@ -93,10 +93,10 @@ def refined(method: js.Subspace, problem: Problem, X: Array, key: Array) -> js.S
 
 
 def contenders(problem: Problem, options: argparse.Namespace) -> dict[str, Contender]:
-    def chebyshev(law: js.degree.AbstractLaw, svrg: bool = False) -> Contender:
+    def chebyshev(law: js.degree.AbstractLaw, period: int = 0) -> Contender:
         bounds = problem.smoothing, 2 * problem.smoothing
         probes = js.probes.Rademacher(options.probes)
-        return Contender(js.Chebyshev(probes, law, bounds, max_degree=MAX_DEGREE), widened, svrg)
+        return Contender(js.Chebyshev(probes, law, bounds, max_degree=MAX_DEGREE), widened, period)
 
     def tabulated(law: Any) -> js.degree.Custom:
         return js.degree.Custom(law.sf(np.arange(MAX_DEGREE) - 1))
@@ -108,19 +108,19 @@ def contenders(problem: Problem, options: argparse.Namespace) -> dict[str, Conte
         "GD": Contender(js.Exact(), unchanged),
         "SGD-DET": chebyshev(js.degree.Fixed(mean)),
         "SGD": chebyshev(js.degree.Optimal(mean)),
-        "SVRG": chebyshev(js.degree.Optimal(mean), svrg=True),
+        "SVRG": chebyshev(js.degree.Optimal(mean), period=10),
         "SGD-Poisson": chebyshev(tabulated(scipy.stats.poisson(mean))),
         "SGD-NegBin": chebyshev(tabulated(scipy.stats.nbinom(5, 5 / (5 + mean)))),
         "Subspace": Contender(subspace, refined),
         # The surrogate's bias matters only near the end, and each anchor costs a step of GD.
-        "Subspace-SVRG": Contender(subspace, refined, svrg=True, warm_up=WARM_UP),
+        "Subspace-SVRG": Contender(subspace, refined, period=4, warm_up=17),
     }
 
 
-def optimizer(problem: Problem, svrg: bool, setting: Array) -> Any:
+def optimizer(problem: Problem, period: int, setting: Array) -> Any:
     rate = setting[0] / (1 + problem.penalty / jnp.sqrt(problem.smoothing))
     return optax.chain(
-        js.optim.svrg(PERIOD, check=False) if svrg else optax.identity(),
+        js.optim.svrg(period, check=False) if period else optax.identity(),
         optax.sgd(rate, momentum=setting[1], nesterov=True),
         js.optim.project(problem.project),
     )
@@ -128,12 +128,12 @@ def optimizer(problem: Problem, svrg: bool, setting: Array) -> Any:
 
 @eqx.filter_jit(donate="all-except-first")
 def step(given: tuple, X: Array, state: Any) -> tuple[Array, Any, Any]:
-    problem, (method, follow, svrg, _), setting, key = given
+    problem, (method, follow, period, _), setting, key = given
     follow_key, key = jax.random.split(key)
     method = follow(method, problem, X, follow_key)
     sample_grad = jax.jit(jax.grad(lambda X: problem.objective(X, method, key)))
     full_grad = jax.grad(lambda X: problem.objective(X, js.Exact()))
-    updates, state = optimizer(problem, svrg, setting).update(
+    updates, state = optimizer(problem, period, setting).update(
         sample_grad(X), state, X, sample_grad=sample_grad, full_grad=full_grad
     )
     return optax.apply_updates(X, updates), state, method
@@ -143,13 +143,13 @@ def iterates(problem: Problem, contender: Contender, setting: tuple) -> Iterator
     """The seconds so far, the steps and X, from X = 0."""
     (rate, momentum), seconds = setting, 0.0
     X = jnp.zeros((len(problem.biases.items), len(problem.biases.users)), jnp.float32)
-    state = optimizer(problem, False, jnp.zeros(2)).init(X)
+    state = optimizer(problem, 0, jnp.zeros(2)).init(X)
     for steps in range(1, 10**6):
         now = np.array([rate, momentum * steps / (steps + 3)], np.float32)
-        svrg = contender.svrg and steps > contender.warm_up
-        if svrg and steps == contender.warm_up + 1:
-            state = js.optim.svrg(PERIOD).init(X), *state[1:]
-        given = problem, contender._replace(svrg=svrg, warm_up=0), now, jax.random.key(steps)
+        period = contender.period if steps > contender.warm_up else 0
+        if period and steps == contender.warm_up + 1:
+            state = js.optim.svrg(period).init(X), *state[1:]
+        given = problem, contender._replace(period=period, warm_up=0), now, jax.random.key(steps)
         (X, state, method), elapsed = timed(step, given, X, state)
         contender, seconds = contender._replace(method=method), seconds + elapsed
         yield seconds, steps, X
