@@ -46,10 +46,14 @@ def exact_loss(x: np.ndarray, y: np.ndarray, theta: Any) -> float:
     return form / (2 * len(x)) + np.log(root[0]).mean() + np.log(2 * np.pi) / 2
 
 
-def exact_optimum(x: np.ndarray, y: np.ndarray, near: Any) -> float:
-    """The least exact loss, from a start close to it."""
+def exact_optimum(x: np.ndarray, y: np.ndarray, near: Any, box: Any = None) -> float:
+    """The least exact loss, from a start close to it. `box` limits the log parameters."""
     return scipy.optimize.minimize(
-        lambda logs: exact_loss(x, y, np.exp(logs)), np.log(near), method="L-BFGS-B", tol=1e-7
+        lambda logs: exact_loss(x, y, np.exp(logs)),
+        np.log(near),
+        method="L-BFGS-B",
+        bounds=box,
+        tol=1e-7,
     ).fun
 
 
@@ -256,6 +260,9 @@ def uci(options: argparse.Namespace) -> None:
     print_table(header, (row for name in options.sets for row in rows(name)))
 
 
+BOX = np.log([[1, 60], [0.01, 5], [0.003, 2]])
+
+
 def descend(x: np.ndarray, y: np.ndarray, starts: np.ndarray, name: str, products: int) -> Any:
     """Projected SGD from each start, with the paper's plain probes and no preconditioner."""
     probes = js.probes.Rademacher(4)
@@ -273,11 +280,10 @@ def descend(x: np.ndarray, y: np.ndarray, starts: np.ndarray, name: str, product
             2 * len(y)
         )
 
-    lower, upper = np.log([[1, 0.01, 0.003], [60, 5, 2]])
     optimizer = optax.chain(
         optax.clip_by_global_norm(0.5),
         optax.sgd(optax.cosine_decay_schedule(0.5, 150)),
-        js.optim.project(lambda logs: jnp.clip(logs, lower, upper)),
+        js.optim.project(lambda logs: jnp.clip(logs, *BOX.T)),
     )
     return [
         js.minimize(loss, jnp.log(start), optimizer, key=jax.random.key(seed), steps=150).params
@@ -292,9 +298,9 @@ def paper(options: argparse.Namespace) -> None:
     )
 
     def rows(label: str, data: datasets.Split) -> Iterator[Row]:
-        x, y = (each[: options.points or 4000] for each in data[:2])
+        x, y = (each[: options.points or 2000] for each in data[:2])
         y = y / y.std()
-        best = exact_optimum(x, y, [8, 1, 0.03])
+        best = exact_optimum(x, y, [8, 1, 0.03], BOX)
         for name in ("unbiased", "Fixed", "Lanczos"):
             ends = np.exp(descend(x, y, starts, name, options.products))
             excesses = [exact_loss(x, y, end) - best for end in ends]

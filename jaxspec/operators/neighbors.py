@@ -28,8 +28,9 @@ def earlier_neighbors(points: np.ndarray, count: int = 20) -> np.ndarray:
         stop = start + 1 + start // 4 * (start > count)
         rows = np.sort(order[start:stop])
         tree = scipy.spatial.KDTree(points[order[:start]], balanced_tree=False)
-        ranks = list(range(1, min(count, start) + 1))
-        windows[rows, : len(ranks)] = order[tree.query(points[rows], ranks, workers=-1)[1]]
+        found = min(count, start)
+        nearest = tree.query(points[rows], found, workers=-1)[1]
+        windows[rows, :found] = order[np.reshape(nearest, (-1, found))]
         start = stop
     return windows
 

@@ -108,7 +108,7 @@ def _inverse_forms_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
     (system, block), (moved, change) = primals, tangents
     solution, status = _solution(system, block)
     forms, slopes = eqx.filter_jvp(
-        lambda *args: _stationary(*args, solution),
+        lambda operator, block: _stationary(operator, block, solution),
         (system.operator, block),
         (moved.operator, change),
     )

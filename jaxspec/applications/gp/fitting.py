@@ -95,9 +95,7 @@ def fit(
     """
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((kernel, x, y, key))):
         raise TypeError("`fit` cannot be traced. Under jit, use `minimize` on `log_likelihood`.")
-    if mean is None:
-        targets = inputs.as_numbers(y, "y").astype(np.float64)
-        mean = targets.mean() if targets.size and abs(targets.mean()) > targets.std() > 0 else 0.0
+    mean = _default_mean(y) if mean is None else mean
     model, frame, _ = pose(kernel, x, y, 1.0 if noise is None else noise, grid, mean)
     steps, size = positive_integer(steps, "steps"), len(model.residuals)
     count = 1 + sum(leaf.size for leaf in jax.tree.leaves(_trained(model)))
@@ -127,6 +125,12 @@ def fit(
     return posterior_of(model, frame, point.weights, mean, jnp.asarray(np.array(losses) / size))
 
 
+def _default_mean(y: ArrayLike) -> float:
+    """A kernel can absorb a small offset, but one far beyond the spread ruins its conditioning."""
+    targets = inputs.as_numbers(y, "y").astype(np.float64)
+    return targets.mean() if targets.size and abs(targets.mean()) > targets.std() > 0 else 0.0
+
+
 def _pilot(starts: list[Model], method: AbstractMethod | None, key: Any, steps: int) -> Model:
     """A start from fitting a fifth of the points, at a 25th of the cost of a step on them all.
 
@@ -146,11 +150,11 @@ class _Descent(NamedTuple):
     trouble: str | None
 
 
-def _descend(starts: list[Model], method: AbstractMethod | None, key: Any, steps: int) -> _Descent:
+def _descend(starts: list[Model], given: AbstractMethod | None, key: Any, steps: int) -> _Descent:
     """A trust-region method, from the best of the starts. Every trial uses the same probes."""
     size = len(starts[0].residuals)
     probes = starts[0].layout.probes
-    method, key = method_and_key(method or Chebyshev(probes, max_degree=4096), key)
+    method, key = method_and_key(given or Chebyshev(probes, max_degree=4096), key)
     tried = [(each, _evaluate(each, method, key)) for each in starts]
     model, point = min(tried, key=lambda pair: float(pair[1].loss) if pair[1].ok else np.inf)
     if not point.ok:
@@ -158,7 +162,7 @@ def _descend(starts: list[Model], method: AbstractMethod | None, key: Any, steps
 
     # Noise in the gradient costs about 1 / (2 · probes) nats for each parameter by itself.
     is_noisy = method.needs_key and size > probes
-    tolerance = (len(point.gradient) / (4 * probes) if is_noisy else 1e-4) + 2e-6 * size
+    tolerance = (len(point.gradient) / (2 * probes) if is_noisy else 1e-4) + 1e-5 * size
     radius, losses, trouble = _RADIUS, [float(point.loss)], None
     while True:
         least = np.log(np.clip(float(point.least_noise) / float(model.noise), 1e-30, 1))

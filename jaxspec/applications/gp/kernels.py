@@ -49,7 +49,7 @@ class AbstractKernel(eqx.Module):
         """A kernel of this form with the guessed values, where it has a place for them."""
         return self
 
-    def moved(self, step: Self) -> Self:
+    def moved(self, step: Any) -> Self:
         """The kernel after a step in the logarithms of its parameters."""
         factors = jax.tree.map(jnp.exp, step)
         return jax.tree.map(lambda x, y: x if y is None else x * y, self, factors, is_leaf=_is_none)
@@ -182,12 +182,12 @@ class Constant(AbstractKernel):
 class Plain(AbstractKernel):
     """Any other callable. If it is a pytree, `fit` trains its arrays without constraint."""
 
-    function: Callable[[Array, Array], Array]
+    function: Callable[[Array, Array], Any]
 
     def __call__(self, left: Array, right: Array) -> Array:
         return jnp.reshape(self.function(left, right), ())
 
-    def moved(self, step: Plain) -> Plain:
+    def moved(self, step: Any) -> Plain:
         return eqx.apply_updates(self, step)
 
 
@@ -199,7 +199,7 @@ class _Pair(AbstractKernel):
     def is_stationary(self) -> bool:
         return self.left.is_stationary and self.right.is_stationary
 
-    def moved(self, step: Self) -> Self:
+    def moved(self, step: Any) -> Self:
         return type(self)(self.left.moved(step.left), self.right.moved(step.right))
 
 

@@ -47,7 +47,7 @@ class AbstractLayout(eqx.Module):
 
     def covariance(self, kernel: AbstractKernel, noise: Array, key: Array) -> AbstractOperator:
         """K + noise · I, with the set-up that the verbs can share."""
-        preconditioner = self.preconditioner(*constant((kernel, noise)), key)
+        preconditioner = self.preconditioner(constant(kernel), constant(noise), key)
         return operators.Preconditioned(self.signal(kernel).shift(noise), preconditioner)
 
     def preconditioner(
@@ -228,7 +228,7 @@ def _on_grid(
     points, places = points[order], places[order]
     if is_whole(places):
         sizes = _sizes(places)
-        nodes = np.ravel_multi_index(tuple(places.astype(np.int64).T), sizes).astype(np.int32)
+        nodes = np.asarray(np.ravel_multi_index(tuple(places.astype(np.int64).T), sizes), np.int32)
         is_full = len(nodes) == math.prod(sizes) and bool(np.all(np.diff(nodes) == 1))
         chosen = None if is_full else jnp.asarray(nodes)
         return Grid(points, spacing, sizes, chosen, windows(places, sizes, is_full)), order
@@ -304,7 +304,7 @@ def _require_stationary(kernel: AbstractKernel, points: np.ndarray, dtype: np.dt
     left = points[np.tile(rows, 3)].astype(dtype)
     right = points[np.concatenate([rows, np.maximum(rows - 1, 0), rows[::-1]])].astype(dtype)
     with jax.ensure_compile_time_eval():
-        values = jax.vmap(kernel)(np.vstack([left, left - right]), np.vstack([right, 0 * right]))
+        values = jax.vmap(kernel)(jnp.vstack([left, left - right]), jnp.vstack([right, 0 * right]))
     if isinstance(values, Tracer):
         return
     direct, shifted = np.split(np.asarray(values), 2)
