@@ -94,6 +94,7 @@ def _against_imate(matrix: Any, values: np.ndarray, quantity: str) -> tuple[Scor
     edges = np.linspace(values.min(), values.max(), 17, dtype=float)
     centers, step = (edges[1:] + edges[:-1]) / 2, float(edges[1] - edges[0])
     shifted = imate.AffineMatrixFunction(scipy.sparse.csr_matrix(matrix))
+    shifts = -centers.astype(matrix.dtype)
     if quantity == "density":
         truth = scipy.stats.norm.pdf(centers[:, None], values, step / 2).mean(axis=1)
         peer = functools.partial(imate.density, mu=0.0, sigma=step / 2)
@@ -112,7 +113,7 @@ def _against_imate(matrix: Any, values: np.ndarray, quantity: str) -> tuple[Scor
 
     def theirs(steps: int, seed: int) -> Any:
         options = {"min_num_samples": PROBES, "max_num_samples": PROBES, "seed": seed + 1}
-        found = peer(shifted, method="slq", parameters=-centers, lanczos_degree=steps, **options)
+        found = peer(shifted, method="slq", parameters=shifts, lanczos_degree=steps, **options)
         return found[0] if quantity == "density" else found
 
     unit = truth.mean()
