@@ -182,14 +182,18 @@ def race(problem: Problem, test: Ratings, options: argparse.Namespace) -> Iterat
 
     field, limit = contenders(problem, options), (math.inf, options.steps)
     for name in dict.fromkeys(["GD", *(options.methods or field)]):
-        runs = {setting: iterates(problem, field[name], setting) for setting in SETTINGS}
         # Compile both phases before the clock starts.
         for warm_up in {0, field[name].warm_up}:
             next(iterates(problem, field[name]._replace(warm_up=warm_up), SETTINGS[0]))
-        best, trial = SETTINGS[0], (limit[0] / 4, limit[1] / 4)
-        if not options.untuned:
-            best = min(SETTINGS, key=lambda s: record(runs.pop(s), score, trial, 1)[-1].objective)
-        curve = record(iterates(problem, field[name], best), score, limit, 1.2)
+        trials, short = {SETTINGS[0]: math.inf}, (limit[0] / 4, limit[1] / 4)
+        for setting in () if options.untuned else SETTINGS:
+            run = iterates(problem, field[name], setting)
+            trials[setting] = record(run, score, short, 1)[-1].objective
+        for best in sorted(trials, key=trials.get):
+            curve = record(iterates(problem, field[name], best), score, limit, 1.2)
+            # A step that is too long may diverge only after the trial. The next best then runs.
+            if curve[-1].objective <= trials[best]:
+                break
         if name == "GD":
             limit = min(curve[-1].seconds, options.seconds), math.inf
         yield name, best, curve

@@ -221,7 +221,7 @@ def _checked_penalty(penalty: Any) -> float | None:
 def _checked_clip(clip: Any) -> tuple[float, float] | None:
     if clip is None:
         return None
-    ends = np.asarray(clip).tolist() if np.shape(clip) == (2,) else [None]
+    ends: Any = np.asarray(clip).tolist() if np.shape(clip) == (2,) else (math.nan, math.nan)
     if not all(isinstance(end, numbers.Real) for end in ends) or not ends[0] <= ends[1]:
         raise ValueError(f"`clip` is a pair of numbers (lowest, highest), not {clip!r}.")
     return float(ends[0]), float(ends[1])

@@ -13,7 +13,6 @@ from collections import deque
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.tree_util import Partial
@@ -145,7 +144,9 @@ def _choose(
 
     leaders: deque[_Candidate] = deque(maxlen=_LEADERS)
     means = []
-    for penalty in scales.path(_FINE):
+    fine = scales.path(_FINE)
+    # The best penalty is seldom above the norm of noise as large as the entries themselves.
+    for penalty in (*scales.path(_COARSE, scales.noise), *fine[fine <= scales.noise]):
         for _ in range(_SWEEPS_PER_PENALTY):
             factors = scales.sweep(penalty, seen, factors)
         candidate = scored(factors, float(penalty))
