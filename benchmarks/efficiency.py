@@ -75,7 +75,7 @@ def score(run: Run, truth: Any, budget: float, least: int) -> Score:
 def tuned(
     make: Callable[[int], Run | None], label: str, truth: Any, start: int
 ) -> tuple[Score, int]:
-    """A peer at its best steps, by walking each way from `STEPS[start]` for as long as that helps."""
+    """A peer at its best steps, by walking each way from `STEPS[start]` while that helps."""
 
     @functools.cache
     def at(index: int) -> Score:

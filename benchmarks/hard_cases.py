@@ -1,9 +1,9 @@
 """Log determinants that are easy to get wrong, through each library at its usual settings.
 
-A result is *right* within four of its own standard errors of the float64 reference, plus 1e-5 of the
-size of the terms. linear_operator reports no error, so its scatter over seeds stands in. *Refused*
-is an exception, and *NaN* is a result that is not finite. A finite result for a matrix that has no
-log determinant is *wrong*.
+A result is *right* within four of its own standard errors of the float64 reference, plus 1e-5 of
+the size of the terms. linear_operator reports no error, so its scatter over seeds stands in.
+*Refused* is an exception, and *NaN* is a result that is not finite. A finite result for a matrix
+that has no log determinant is *wrong*.
 """
 
 from __future__ import annotations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -56,7 +57,7 @@ def report(path: str, function: str, rtol: float | None, key: Array) -> None:
         raise js.Refusal(js.Status[result.status])
 
 
-def read(path: str) -> np.ndarray | scipy.sparse.coo_array:
+def read(path: str) -> Any:
     """The matrix in a Matrix Market file."""
     with open(path, "rb"):  # SciPy would call a folder or an unreadable file malformed.
         rows = max(scipy.io.mminfo(path)[:2])
@@ -76,7 +77,7 @@ def describe(result: js.Estimate) -> str:
 
 def demonstrate(key: Array, side: int = 200, target: float = 0.3) -> None:
     """An estimate and a fit on a grid Laplacian, whose eigenvalues are known in closed form."""
-    line = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(side, side))
+    line = scipy.sparse.csr_array(2 * np.eye(side) - np.eye(side, k=1) - np.eye(side, k=-1))
     laplacian, rows = js.as_operator(scipy.sparse.kronsum(line, line)), side**2
     modes = 2 - 2 * np.cos(np.pi * np.arange(1, side + 1) / (side + 1))
     spectrum = np.add.outer(modes, modes).ravel()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import equinox as eqx
 import jax
@@ -31,13 +31,14 @@ class SpectralFunction(eqx.Module):
     """
 
     fn: Callable[[Array], Array]
-    domain: tuple[float, float] = eqx.field(static=True)
+    domain: tuple[float, float] = eqx.field(static=True, default=_REAL_LINE)
 
     def __init__(
         self, fn: Callable[[Array], Array], domain: tuple[float | None, float | None] = _REAL_LINE
     ) -> None:
         lower, upper = domain
-        self.fn = fn if isinstance(fn, Partial | eqx.Module) else Partial(fn)
+        is_pytree = isinstance(fn, Partial | eqx.Module)
+        self.fn = cast(Callable, fn if is_pytree else Partial(fn))
         self.domain = (
             -math.inf if lower is None else float(lower),
             math.inf if upper is None else float(upper),
@@ -116,6 +117,15 @@ class _RelativeExp(_Exp):
         return _BuiltIn(Partial(_exp_from, upper))
 
 
+class _RelativePower(_BuiltIn):
+    def below(self, upper: Array) -> SpectralFunction:
+        return _BuiltIn(Partial(_in_units, self.fn, jnp.where(upper > 0, upper, 1)), self.domain)
+
+
+def _in_units(fn: Callable[[Array], Array], unit: Array, x: Array) -> Array:
+    return fn(x / unit)
+
+
 def _exp_from(origin: Array, x: Array) -> Array:
     return jnp.exp(x - origin)
 
@@ -158,6 +168,12 @@ def power(p: ArrayLike) -> SpectralFunction:
     if isinstance(p, int | float | np.number) and float(p).is_integer() and float(p) >= -1:
         return inverse if p == -1 else _BuiltIn(_IntegerPower(int(p)))
     return _BuiltIn(Partial(_power, p), _HALF_LINE)
+
+
+def relative_power(p: ArrayLike) -> SpectralFunction:
+    """(x / b)ᵖ, where b is the upper bound that the estimate reports: it stays in range."""
+    plain = power(p)
+    return _RelativePower(plain.fn, plain.domain)
 
 
 def as_function(f: Callable[[Array], Array], dtype: np.dtype) -> SpectralFunction:

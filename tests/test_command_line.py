@@ -15,7 +15,9 @@ HEADER = "%%MatrixMarket matrix coordinate real general\n"
 
 
 def printed_estimate(capsys):
-    return map(float, re.search(r"(\S+) \+/- (\S+)", capsys.readouterr().out).groups())
+    return map(
+        float, re.search(r"(\S+) \+/- (\S+) .95% interval (\S+)", capsys.readouterr().out).groups()
+    )
 
 
 def test_demonstration_agrees_with_the_exact_answers(capsys):
@@ -32,8 +34,9 @@ def test_windows_file_with_a_function_and_a_tolerance(tmp_path, capsys):
     scipy.io.mmwrite(path, matrix, symmetry="symmetric")
     path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     main([str(path), "--function", "inverse", "--rtol", "2e-3"])
-    value, stderr = printed_estimate(capsys)
-    assert abs(value - (1 / eigenvalues(matrix)).sum()) < 4 * stderr < 4e-3 * value
+    value, stderr, lower = printed_estimate(capsys)
+    assert abs(value - (1 / eigenvalues(matrix)).sum()) < 4 * stderr
+    assert 0 < value - lower <= 2e-3 * value
 
 
 @pytest.mark.parametrize(
@@ -65,5 +68,5 @@ def test_a_bad_file_gets_one_line(tmp_path, text, cause):
 def test_real_matrices(tmp_path, capsys, name, exact):
     scipy.io.mmwrite(tmp_path / "matrix.mtx", datasets.matrix(name))
     main([str(tmp_path / "matrix.mtx")])
-    value, stderr = printed_estimate(capsys)
+    value, stderr, _ = printed_estimate(capsys)
     assert abs(value - exact) < 4 * stderr

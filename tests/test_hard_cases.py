@@ -144,6 +144,19 @@ def test_smoothed_schatten_norm_at_repeated_and_zero_singular_values(transpose):
         assert agrees(np.einsum("ir,kij,jr->kr", left, gradients, right), slopes, 1e-3)
 
 
+def test_schatten_norm_neither_underflows_nor_overflows():
+    matrix = LOW_RANK.astype(np.float32)
+    exact = np.sum(np.linalg.svd(LOW_RANK, compute_uv=False) ** 12) ** (1 / 12)
+    for scale in (1e-9, 1e9):
+        np.testing.assert_allclose(
+            js.schatten_norm(scale * matrix, 12, key=KEY), scale * exact, 1e-5
+        )
+
+
+def test_an_imaginary_shift_is_refused():
+    assert "not Hermitian" in refusal(js.as_operator(np.eye(4)).shift(0.1j))
+
+
 def test_log_trace_exp_does_not_overflow_in_float32():
     clique = scipy.sparse.block_diag([np.ones((163, 163)) - np.eye(163), np.zeros((861, 861))])
     noise = scipy.sparse.random_array((1024, 1024), density=0.003, rng=0)

@@ -78,11 +78,10 @@ def search(
         _, found, lanczos = state
         steps = jnp.minimum(found.steps + jnp.maximum(_FIRST_STEPS, found.steps // 6), limit)
         lanczos = lax.fori_loop(found.steps, steps, step, lanczos)
-        ends = scale * _ends(*lanczos[3:], steps, overlap)
-        tridiagonal = (scale * entries for entries in lanczos[3:])
-        found = Search(
-            Interval(-ends[0], ends[1]), Interval(-ends[2], ends[3]), steps, *tridiagonal
-        )
+        *_, diagonal, off_diagonal = lanczos
+        ends = scale * _ends(diagonal, off_diagonal, steps, overlap)
+        certified, hull = Interval(-ends[0], ends[1]), Interval(-ends[2], ends[3])
+        found = Search(certified, hull, steps, scale * diagonal, scale * off_diagonal)
         return enough(found) | (steps >= limit) | jnp.isnan(lanczos[2]), found, lanczos
 
     def run(nothing: Search) -> Search:

@@ -17,6 +17,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -93,8 +94,9 @@ def with_adjoint(
 
 
 def _instantiated(cotangent: Any) -> Any:
+    shape, dtype = cotangent.shape, cotangent.dtype
     is_zero = isinstance(cotangent, jax.custom_derivatives.SymbolicZero)
-    return np.zeros(cotangent.shape, cotangent.dtype) if is_zero else cotangent
+    return np.zeros(shape, dtype) if is_zero else cotangent
 
 
 def constant(tree: Any) -> Any:

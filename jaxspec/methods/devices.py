@@ -10,7 +10,8 @@ import equinox as eqx
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def compiled(fn: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -52,10 +52,9 @@ class Lanczos(AbstractMethod):
         noise = 0 * floor if probes.is_exact(rows) else unit * jnp.sqrt(variance)
         stderr, freedom = error_bar(noise, freedom, floor)
         status = combined(inspection.status, domain_status(constant(f), hull, rounding))
-        counts = map(jnp.int32, (2 * steps - 1, probes.size, steps * probes.size))
-        return Estimate(
-            jnp.sum(samples) / probes.repeats, stderr, status, hull, *counts, freedom, floor
-        )
+        degree, count = jnp.int32(2 * steps - 1), jnp.int32(probes.size)
+        value = jnp.sum(samples) / probes.repeats
+        return Estimate(value, stderr, status, hull, degree, count, steps * count, freedom, floor)
 
 
 class _Krylov(NamedTuple):
@@ -108,8 +107,9 @@ def _krylov(
 
 
 def _forward(inputs: tuple, block: Array, scale: Array, steps: int) -> tuple:
-    krylov = _krylov(*inputs, block, scale, steps)
-    return (krylov.integrate(inputs[1]), krylov.hull), krylov
+    operator, f = inputs
+    krylov = _krylov(operator, f, block, scale, steps)
+    return (krylov.integrate(f), krylov.hull), krylov
 
 
 def _backward(krylov: _Krylov, cotangents: tuple, moving: tuple, inputs: tuple, *_: Any) -> tuple:

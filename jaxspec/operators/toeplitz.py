@@ -12,6 +12,7 @@ import scipy.fft
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxspec.operators.algebra import with_real_derivative
 from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner, floating
 from jaxspec.operators.preconditioners import log_product
 
@@ -85,7 +86,7 @@ class Toeplitz(AbstractOperator):
         return CirculantCorner(jnp.fft.rfft(wrapped).real, size)
 
     def symmetrized(self) -> Toeplitz:
-        return Toeplitz(self.column.at[0].set(self.column[0].real))
+        return Toeplitz(self.column.at[0].set(with_real_derivative(self.column[0])))
 
     def merged(self, other: AbstractOperator) -> Toeplitz | None:
         return Toeplitz(self.column + other.column) if isinstance(other, Toeplitz) else None

@@ -47,12 +47,14 @@ def enclosing(method: AbstractMethod, operator: AbstractOperator, key: Array) ->
         return poisoned(jnp.stack(found.hull), found.status), found.status
     method = method if isinstance(method, Chebyshev) else DEFAULT_METHOD
     known = method.knowledge(operator, None, None)
-    proved, claimed = (known.claimed, known.proved) if known.final else known[:2]
+    asserted = known.proved.intersect(known.claimed or known.proved)
     staged, keys = operator.staged(), jax.random.split(key)
     inspection = inspect(staged, keys[0])
 
     def certain(found: Search) -> Array:
-        return jnp.stack(found.certified.intersect(proved or found.certified))
+        return jnp.stack(
+            found.certified if known.final else found.certified.intersect(known.proved)
+        )
 
     def enough(found: Search) -> Array:
         hull = jnp.stack(found.hull)
@@ -66,6 +68,6 @@ def enclosing(method: AbstractMethod, operator: AbstractOperator, key: Array) ->
     refused = inspection.status != Status.ok
     found = search(staged, keys[1], inspection.scale, method.max_degree, enough, refused)
     rounding, ends = inspection.rounding(found.hull), certain(found)
-    status = combined(inspection.status, contradiction(claimed or proved, found.hull, rounding))
+    status = combined(inspection.status, contradiction(asserted, found.hull, rounding))
     ends += jnp.array([-4, 4], ends.dtype) * rounding * jnp.max(abs(ends))
     return poisoned(ends, status), status

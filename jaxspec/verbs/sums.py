@@ -26,7 +26,7 @@ from jaxspec.methods.checks import as_square
 from jaxspec.methods.devices import compiled
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
 from jaxspec.methods.tolerance import Problem, Tolerance, once, until
-from jaxspec.operators import Gram, Interval, as_operator
+from jaxspec.operators import AbstractOperator, Gram, Interval, as_operator
 from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
 
 
@@ -51,7 +51,9 @@ def estimate(
     f, tolerance = functions.as_function(f, operator.real_dtype), None
     if rtol is not None or atol is not None:
         limits = [0.0 if limit is None else limit for limit in (rtol, atol)]
-        if any(not isinstance(limit, Tracer) and not limit >= 0 for limit in limits):
+        if any(
+            not isinstance(limit, Tracer) and not np.greater_equal(limit, 0) for limit in limits
+        ):
             raise ValueError(f"A tolerance cannot be negative or NaN: rtol={rtol}, atol={atol}.")
         relative, absolute = (jnp.asarray(limit, operator.real_dtype) for limit in limits)
         tolerance = Tolerance(relative, absolute, jnp.asarray(max_probes, jnp.int32))
@@ -143,12 +145,13 @@ def nuclear_norm(
 
     It is unbiased for smoothing > 0, which also bounds the gradient and lowers the degree.
     """
-    return _power_sum(X, 1, smoothing, key, method, throw)
+    gram = _smoothed_gram(X, smoothing)
+    return spectral_sum(functions.power(0.5), gram, key=key, method=method, throw=throw)
 
 
 def schatten_norm(
     X: Any,
-    p: ArrayLike,
+    p: float | Array,
     *,
     smoothing: ArrayLike = 0.0,
     key: Array | None = None,
@@ -158,22 +161,22 @@ def schatten_norm(
     """(Σ (σ_i² + smoothing)^(p/2))^(1/p), for p > 0. The estimate is unbiased before the root."""
     if not isinstance(p, Tracer) and not (np.ndim(p) == 0 and 0 < p < np.inf):
         raise ValueError(f"A Schatten norm needs a finite p > 0, not {p}.")
-    return _root(_power_sum(X, p, smoothing, key, method, throw), p)
+    gram = _smoothed_gram(X, smoothing)
+    result = estimate(functions.relative_power(p / 2), gram, key=key, method=method)
+    return delivered(_root(result, p), result.status, throw)
 
 
 @jax.jit
-def _root(total: Array, p: ArrayLike) -> Array:
+def _root(result: Estimate, p: ArrayLike) -> Array:
     """Round-off can take a sum of zeros below 0, where the root and its slope are taken as 0."""
+    total = result.value
     root = jnp.where(total <= 0, 1, total) ** (1 / jnp.asarray(p, total.dtype))
-    return jnp.where(total <= 0, 0, root)
+    return jnp.where(total <= 0, 0, root * jnp.sqrt(abs(result.bounds.upper)))
 
 
-def _power_sum(
-    X: Any, p: Any, smoothing: Any, key: Array | None, method: AbstractMethod, throw: bool
-) -> Array:
+def _smoothed_gram(X: Any, smoothing: Any) -> AbstractOperator:
+    """The smaller of XᴴX and XXᴴ, shifted."""
     if not isinstance(smoothing, Tracer) and np.any(np.asarray(smoothing) < 0):
         raise ValueError(f"`smoothing` cannot be negative, but it is {smoothing}.")
     operator = as_operator(X)
-    gram = Gram(operator if operator.shape[0] >= operator.shape[1] else operator.H)
-    f = functions.power(p / 2)
-    return spectral_sum(f, gram.shift(smoothing), key=key, method=method, throw=throw)
+    return Gram(operator if operator.shape[0] >= operator.shape[1] else operator.H).shift(smoothing)

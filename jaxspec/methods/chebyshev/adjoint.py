@@ -2,7 +2,7 @@
 
 The recurrence is reversible, w_{j−1} = 2Ãw_j − w_{j+1}, so the pass rebuilds each w_j as it goes.
 If s_j is the direct gradient of the result in w_j, the full one is λ_j = s_j + 2Ãλ_{j+1} − λ_{j+2},
-and the gradient in A is Σ_j 2 λ_{j+1} w_jᴴ, which one `vjp` of the product pulls back to A's leaves.
+and the gradient in A is Σ_j 2 λ_{j+1} w_jᴴ, which a `vjp` of the product pulls back to A's leaves.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ Source = Callable[[Array, Array, Array], Array]
 class _Position(NamedTuple):
     """The state before step j of the reverse pass."""
 
-    index: Array
+    step: Array
     current: Array  # w_j
     following: Array  # w_{j+1}
     adjoint: Array  # λ_{j+1}
@@ -49,17 +49,17 @@ def pull_back(
             images = jnp.split(mapped.operator.matmat(jnp.hstack([at.current, at.adjoint])), 2, 1)
         else:
             images = [mapped.operator.matmat(block) for block in (at.current, at.adjoint)]
-        gain = (at.index < end.steps).astype(zero.dtype)
+        gain = (at.step < end.steps).astype(zero.dtype)
         previous = mapped.step(gain, images[0], at.current, at.following, zero)
         adjoint = mapped.step(gain, images[1], at.adjoint, at.later_adjoint, zero)
-        adjoint += source(at.index, previous, at.current)
-        excess = at.excess if cross is None else at.excess + cross[at.index - 1]
-        return _Position(at.index - 1, previous, at.current, adjoint, at.adjoint, excess)
+        adjoint += source(at.step, previous, at.current)
+        excess = at.excess if cross is None else at.excess + cross[at.step - 1]
+        return _Position(at.step - 1, previous, at.current, adjoint, at.adjoint, excess)
 
     def pair(at: _Position) -> tuple[Array, Array]:
         """w_j, and the cotangent of its product with A."""
         adjoint = at.adjoint if cross is None else at.adjoint - at.excess[None, :] * at.current
-        return at.current, (mapped.gain(at.index) * mapped.slope * adjoint).conj()
+        return at.current, (mapped.gain(at.step) * mapped.slope * adjoint).conj()
 
     def accumulate(total: Any, blocks: Array, cotangents: Array) -> Any:
         _, vjp = jax.vjp(lambda leaves: eqx.combine(leaves, rest).matmat(blocks), leaves)
@@ -79,17 +79,17 @@ def pull_back(
 
         at, total = carry
         group = jnp.zeros((2, rows, span, width), at.current.dtype)
-        at, group = lax.fori_loop(0, jnp.minimum(span, at.index), collect, (at, group))
+        at, group = lax.fori_loop(0, jnp.minimum(span, at.step), collect, (at, group))
         return at, accumulate(total, *group.reshape(2, rows, -1))
 
     # The first step has no gain, so it returns this stand-in for w_{j+1}, negated, as w_{j−1}.
     nothing = jnp.zeros_like(end.current)
     start = _Position(end.steps, end.current, -end.previous, nothing, nothing, nothing[0].real)
     at, total = lax.while_loop(
-        lambda carry: carry[0].index > 0,
+        lambda carry: carry[0].step > 0,
         in_groups if span > 1 else step_by_step,
         (start, jax.tree.map(jnp.zeros_like, leaves)),
     )
     image = mapped.operator.matmat(at.adjoint)
-    first = mapped.step(mapped.gain(at.index), image, at.adjoint, at.later_adjoint, zero)
-    return total, (first + source(at.index, nothing, at.current)).conj()
+    first = mapped.step(mapped.gain(at.step), image, at.adjoint, at.later_adjoint, zero)
+    return total, (first + source(at.step, nothing, at.current)).conj()

@@ -74,12 +74,14 @@ def run(
     samples = trace.sample(posed, plan, sampler)
 
     beta, means = jnp.zeros((3, probes.repeats), A.real_dtype), jnp.zeros(3, A.real_dtype)
+    # β is stored relative to the size of the series, so that it suits any multiple of f.
+    unit = jnp.where(plan.tails[0, 0] > 0, plan.tails[0, 0], 1)
     if not probes.is_plain and not probes.is_exact(rows):
         weights = None if scaling is None else scaling**2
         means, available = control.exact_means(posed.operator, posed.mapped, weights)
         beta = trace.fitted_weights(samples, probes, available)
         if setup is not None:
-            beta = jnp.where(on_hint, jnp.where(available, setup.beta, 0)[:, None], beta)
+            beta = jnp.where(on_hint, jnp.where(available, unit * setup.beta, 0)[:, None], beta)
         if root is not None:
             beta = jnp.where(deflating, 0, beta)
     value, noise, freedom = trace.average(samples, probes, beta, means)
@@ -100,7 +102,7 @@ def run(
     result = Estimate(value, stderr, status, interval, reached, count, matvecs, freedom, floor)
     # The margin keeps other keys and nearby matrices from choosing a degree of their own.
     sure = (sure + sure // 6) // truncation.GROUP * truncation.GROUP
-    found = (basis, posed.enclosure.certain, interval, sure, beta.mean(axis=1))
+    found = (basis, posed.enclosure.certain, interval, sure, beta.mean(axis=1) / unit)
     return result, Setup(A, preconditioner, choices.colors, *found, purpose(f), choices.strong)
 
 

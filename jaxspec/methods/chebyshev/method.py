@@ -102,14 +102,15 @@ class Chebyshev(AbstractMethod):
         that can happen inside `scan`. A stale set-up costs time or variance, never correctness.
         """
         operator, key = constant(as_square(A)), as_key(key)
-        f, rows = constant(as_function(f, operator.real_dtype)), operator.shape[0]
-        if rows == 0:
-            return self
+        f = as_function(f, operator.real_dtype)
+        return self._prepared(constant(f), operator, key) if operator.shape[0] else self
+
+    def _prepared(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Chebyshev:
         if self.setup is not None:
             self.setup.check(f, operator)
             _, setup = _pilot(self, f, operator, key, self.setup.colors, self.setup.strong)
         else:
-            colors = self.probes.coloring(operator.fitted_colors, rows)
+            colors = self.probes.coloring(operator.fitted_colors, operator.shape[0])
             cost, setup = _pilot(self, f, operator, key, colors, False)
             can_compare = not isinstance(cost, Tracer)
             if can_compare and f.is_log and setup.preconditioner is not None:
@@ -134,7 +135,7 @@ class Chebyshev(AbstractMethod):
         """The number of coefficients: a fast FFT length with room for the law."""
         reach = 0 if self.degree is None else self.degree.reach + truncation.GROUP
         groups = math.ceil(max(self.max_degree, reach) / truncation.GROUP)
-        return truncation.GROUP * scipy.fft.next_fast_len(groups, real=True)
+        return truncation.GROUP * (scipy.fft.next_fast_len(groups, real=True) or groups)
 
     def knowledge(
         self, A: AbstractOperator, preconditioner: Preconditioner | None, setup: Setup | None

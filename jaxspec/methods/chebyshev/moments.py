@@ -92,8 +92,8 @@ def _backward(
 ) -> tuple:
     """If c_j weighs w_jᴴw_{j−1}, the direct gradient in w_j holds c_j w_{j−1} + c_{j+1} w_{j+1}.
 
-    The second block is gone by then. Carrying λ_j + (Σ_{i≥j} c_i) w_{j−1} in place of λ_j turns that
-    term into a second c_j w_{j−1}, which saves a copy of a block in each step.
+    The second block is gone by then. Carrying λ_j + (Σ_{i≥j} c_i) w_{j−1} in place of λ_j turns
+    that term into a second c_j w_{j−1}, which saves a copy of a block in each step.
     """
     weights = jnp.asarray(cotangents[0])
 

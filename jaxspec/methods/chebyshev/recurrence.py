@@ -58,7 +58,7 @@ def sweep(
 ) -> tuple[State, End]:
     """Run the recurrence, `STRIDE` steps at a time, for as long as `proceed(state, steps)`.
 
-    `observe(state, j, w_j, w_{j+1})` returns the next state, and a scalar that it computed from w_j.
+    `observe(state, j, w_j, w_{j+1})` returns the next state, and a scalar computed from w_j.
     """
 
     def step(carry: tuple[State, End, Array], _: None) -> tuple[tuple[State, End, Array], None]:

@@ -1,6 +1,6 @@
 """vᴴ exp(A) v as ‖exp(A/2) v‖², for a large matrix in single precision.
 
-Moments are of size n, so a sum of them errs by ε n max f. When a few eigenvalues dominate, the trace
+Moments are of size n, so their sum errs by ε n max f. When a few eigenvalues dominate, the trace
 itself is only a few times max f. The squared form has no such cancellation. The series of exp falls
 so fast that it is simply summed to round-off.
 """

@@ -66,16 +66,16 @@ def sample(frame: Frame, plan: Plan, sampler: Sampler) -> Samples:
         if basis is None:
             return draw()
 
-        def projected() -> Array:
+        def projected(basis: Array) -> Array:
             block = draw()
             return block - matmul(basis, matmul(basis.T.conj(), block))
 
-        def of_basis() -> Array:
+        def of_basis(basis: Array) -> Array:
             padded = jnp.pad(basis, ((0, 0), (0, -deflated % width)))
             return lax.dynamic_slice_in_dim(padded, (index - probe_blocks) * width, width, axis=1)
 
         branch = jnp.where(index < probe_blocks, deflating.astype(int), 2)
-        return lax.switch(branch, [draw, projected, of_basis])
+        return lax.switch(branch, [lambda _: draw(), projected, of_basis], basis)
 
     def run_block(sure: Array, index: Array) -> tuple[Array, Samples]:
         block = columns(index) if scaling is None else scaling[:, None] * columns(index)
@@ -103,7 +103,8 @@ def sample(frame: Frame, plan: Plan, sampler: Sampler) -> Samples:
 
     escape = each.run.escape[jnp.argmax(each.run.escape != 0)]
     run = Run(each.run.sure[0], each.run.reached[0], escape)
-    return Samples(*map(joined, each[:3]), each.traces.sum(axis=0), run)
+    sums, low_moments, correlations = map(joined, each[:3])
+    return Samples(sums, low_moments, correlations, each.traces.sum(axis=0), run)
 
 
 def fitted_weights(samples: Samples, probes: Colored, known: Array) -> Array:
