@@ -179,7 +179,10 @@ def apply_rows(rtol: float = 1e-4) -> Rows:
         yield ["grid", "1/x", columns, *_products(jnp.reciprocal, matrix, block, exact, rtol)]
         block = rng.normal(size=(20_000, columns))
         exact = scipy.sparse.linalg.expm_multiply(graph.astype(float), block)
-        yield ["power-law graph", "exp", columns, *_products(jnp.exp, graph, block, exact, rtol)]
+        # In float32, `apply` refuses this tolerance as below its round-off.
+        with jax.enable_x64():
+            cells = _products(jnp.exp, graph.astype(float), block, exact, rtol)
+        yield ["power-law graph, float64", "exp", columns, *cells]
 
 
 def _products(f: Callable, matrix: Any, block: Any, exact: np.ndarray, rtol: float) -> list[Any]:
