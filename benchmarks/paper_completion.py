@@ -207,7 +207,8 @@ def plot(curves: dict[str, list[Point]], path: Path) -> None:
         for name, table in tables.items():
             axes.plot(table[:, 0], table[:, column], ".-", label=name)
         values = np.concatenate([table[:, column] for table in tables.values()])
-        low, high = np.nanmin(values), tables["GD"][:, column].max()
+        # The range shows where every method starts, and cuts off those that diverge.
+        low, high = np.nanmin(values), np.nanmax([table[0, column] for table in tables.values()])
         axes.set(xlabel="seconds", ylabel=label, ylim=(1.05 * low - 0.05 * high, 2 * high - low))
     axes.legend()
     figure.savefig(path, dpi=150)
