@@ -2,8 +2,8 @@
 
 JAX cannot reverse a `while_loop`, and a `custom_vjp` that does so by hand rules out `jvp`. But the
 gradient G of a scalar, computed with such a rule, can be differentiated forwards, and DᵏG(x)[u…] is
-symmetric in its directions, so it is its own transpose. One primitive for it therefore gives `grad`,
-`jvp`, `hessian` and any nesting of them.
+symmetric in its directions, so it is its own transpose. One primitive for it therefore gives
+`grad`, `jvp`, `hessian` and any nesting of them.
 
 Its batching rule is a loop. Each member of a `vmap` then stops at its own degree, takes its own
 branches, and reuses the buffers of the last.

@@ -114,7 +114,7 @@ def von_neumann_entropy(
     method: AbstractMethod = DEFAULT_METHOD,
     throw: bool = True,
 ) -> Array:
-    """An unbiased estimate of −tr ρ log ρ in nats. ρ is positive semidefinite, and is not rescaled."""
+    """An unbiased estimate of −tr ρ log ρ in nats, for a positive semidefinite ρ as given."""
     return -spectral_sum(functions.xlogx, rho, key=key, method=method, throw=throw)
 
 
@@ -123,7 +123,8 @@ def log_trace_exp(
 ) -> Array:
     """log tr exp(A), without overflow. The estimate is unbiased before the logarithm."""
     result = estimate(functions.relative_exp, A, key=key, method=method)
-    return delivered(*_logarithm(result), throw)
+    value, status = _logarithm(result)
+    return delivered(value, status, throw)
 
 
 @jax.jit
