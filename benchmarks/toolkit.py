@@ -120,7 +120,8 @@ def _against_imate(matrix: Any, values: np.ndarray, quantity: str) -> tuple[Scor
     runs = (
         (functools.partial(theirs, steps), f", {steps} steps") for steps in (20, 30, 45, 90, 180)
     )
-    tuned = best(score(run, truth, unit, label) for run, label in runs)
+    # The error of a count does not fall steadily with the steps, so all of them are tried.
+    tuned = min(score(run, truth, unit, label) for run, label in runs)
     return score(compiled(ours, js.as_operator(matrix)), truth, unit), tuned
 
 
