@@ -192,7 +192,8 @@ def _readings(sensors: Any, prior: AbstractOperator) -> AbstractOperator:
         places = np.asarray(sensors)
         if places.dtype.kind not in "iu" or np.any((places < 0) | (places >= size)):
             raise ValueError(f"A vector of sensors holds whole numbers from 0 to {size - 1}.")
-        sensors = scipy.sparse.eye_array(size, dtype=prior.real_dtype, format="csr")[places]
+        ones, count = np.ones(len(places), prior.real_dtype), len(places)
+        sensors = scipy.sparse.csr_array((ones, (np.arange(count), places)), (count, size))
     readings = as_operator(sensors)
     if readings.shape[1] != size or "c" in (readings.dtype.kind, prior.dtype.kind):
         raise ValueError(

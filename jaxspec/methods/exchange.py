@@ -57,7 +57,7 @@ class Subset:
 
     def fill(self, score: Score) -> bool:
         """Put the best item in each empty slot. False if the rank of G runs out first."""
-        for slot in np.flatnonzero(self.members < 0):
+        for slot in np.flatnonzero(self.members < 0).tolist():
             scores = self._allowed(score, slot)
             if not scores.max() > -np.inf:
                 return False

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -61,7 +61,7 @@ class AbstractMeasure(eqx.Module):
         """The mass per unit length, smoothed as little as suits a grid with spacing `cell`."""
 
     @abc.abstractmethod
-    def minus(self, factor: Array, other: Self) -> Self:
+    def minus(self, factor: Array, other: Any) -> AbstractMeasure:
         """The measure of O − factor · O′, given that of O′ from the same run."""
 
     def smoothed(self, grid: Array, width: Array) -> Array:

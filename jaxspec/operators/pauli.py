@@ -103,7 +103,7 @@ class PauliSum(AbstractOperator):
         masks, groups = np.unique(flips, return_inverse=True)
         signs = np.array([_mask(string, "ZY") for string in self.strings], np.int32)
         phases = np.array([(1, -1j, -1, 1j)[string.count("Y") % 4] for string in self.strings])
-        phases = jnp.asarray(phases if self.dtype.kind == "c" else phases.real, self.dtype)
+        phases = jnp.asarray(phases if self.dtype.kind == "c" else np.real(phases), self.dtype)
         states = lax.iota(jnp.int32, self.shape[0])
 
         def add(values: Array, term: tuple[Array, Array, Array]) -> tuple[Array, None]:
