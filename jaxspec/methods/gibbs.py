@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -18,6 +17,7 @@ from jax.tree_util import Partial
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import Estimate
 from jaxspec.methods.derivatives import constant
+from jaxspec.methods.devices import compiled
 from jaxspec.methods.measure import AbstractMeasure
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
 
@@ -31,7 +31,7 @@ class Averages(NamedTuple):
     expectations: Array
 
 
-@eqx.filter_jit
+@compiled
 def log_partition(measure: AbstractMeasure, scales: Array) -> tuple[Array, Any]:
     """log Z for each scale s, and a status."""
 
@@ -45,7 +45,7 @@ def log_partition(measure: AbstractMeasure, scales: Array) -> tuple[Array, Any]:
     return values.reshape(scales.shape), _first(statuses)
 
 
-@eqx.filter_jit
+@compiled
 def averages(measures: Sequence[AbstractMeasure], scales: Array) -> tuple[Averages, Averages, Any]:
     """The averages for each scale, their standard errors, and a status.
 

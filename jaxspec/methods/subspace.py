@@ -24,6 +24,7 @@ from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.chebyshev.deflation import orthonormal
 from jaxspec.methods.checks import as_key, as_square, domain_status, inspect
 from jaxspec.methods.derivatives import constant
+from jaxspec.methods.devices import compiled
 from jaxspec.methods.exact import Exact
 from jaxspec.methods.status import combined
 from jaxspec.operators import AbstractOperator, Dense, Interval
@@ -95,7 +96,7 @@ class Subspace(AbstractMethod):
         )
 
 
-@eqx.filter_jit
+@compiled
 def _top_subspace(method: Subspace, operator: AbstractOperator, key: Array) -> Array:
     """Subspace iteration with A − aI, where a is a lower bound if the operator proves one ≥ 0."""
     shape = operator.shape[0], min(method.rank, operator.shape[0])

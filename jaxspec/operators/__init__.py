@@ -22,7 +22,6 @@ from jaxspec.operators.kronecker import Kronecker
 from jaxspec.operators.matvec import Matvec
 from jaxspec.operators.pauli import PauliSum
 from jaxspec.operators.preconditioned import Preconditioned
-from jaxspec.operators.pauli import PauliSum
 from jaxspec.operators.preconditioners import jacobi, nystrom
 from jaxspec.operators.sandwich import Gram, Sandwich
 from jaxspec.operators.sparse import Sparse
@@ -44,8 +43,8 @@ __all__ = [
     "Kernel",
     "Kronecker",
     "Matvec",
-    "Preconditioned",
     "PauliSum",
+    "Preconditioned",
     "Preconditioner",
     "Product",
     "Sandwich",

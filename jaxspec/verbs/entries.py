@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +19,7 @@ from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.chebyshev import entries as probing
 from jaxspec.methods.checks import as_square
+from jaxspec.methods.devices import compiled
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
 from jaxspec.operators import AbstractOperator
 from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
@@ -73,7 +73,7 @@ def log_diagonal_exp(
     return delivered(*_log_diagonal_exp(method, operator, key), throw)
 
 
-@eqx.filter_jit
+@compiled
 def _entries(
     method: AbstractMethod,
     f: SpectralFunction,
@@ -101,7 +101,7 @@ def _entries(
     return poisoned(values, status), status
 
 
-@eqx.filter_jit
+@compiled
 def _log_diagonal_exp(
     method: AbstractMethod, operator: AbstractOperator, key: Array
 ) -> tuple[Array, Any]:

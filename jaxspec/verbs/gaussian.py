@@ -18,6 +18,7 @@ from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.chebyshev.recurrence import inner
 from jaxspec.methods.checks import as_square
 from jaxspec.methods.conjugate_gradients import System, Target
+from jaxspec.methods.devices import compiled
 from jaxspec.methods.status import Status, combined
 from jaxspec.operators import AbstractOperator, Preconditioned
 from jaxspec.verbs import products
@@ -48,7 +49,7 @@ def gaussian_logpdf(
     return delivered(*density(method, operator, products.as_vectors(y, operator), key), throw)
 
 
-@eqx.filter_jit
+@compiled
 def _from_precision(method: Any, Q: AbstractOperator, y: Array, key: Array) -> tuple[Array, Any]:
     columns = Columns.of(y, Q)
     determinant = estimate(functions.log, Q, key=key, method=method)
@@ -56,7 +57,7 @@ def _from_precision(method: Any, Q: AbstractOperator, y: Array, key: Array) -> t
     return _density(y, columns, forms, -determinant.value, determinant.status)
 
 
-@eqx.filter_jit
+@compiled
 def from_covariance(method: Any, K: AbstractOperator, y: Array, key: Array) -> tuple[Array, Any]:
     """The log density and its status, for arguments that have been converted."""
     columns = Columns.of(y, K)

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +25,7 @@ from jaxspec.methods.chebyshev.recurrence import inner
 from jaxspec.methods.checks import as_square
 from jaxspec.methods.conjugate_gradients import System, Target
 from jaxspec.methods.derivatives import constant
+from jaxspec.methods.devices import compiled
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
 from jaxspec.operators import AbstractOperator, Preconditioner
 from jaxspec.operators.base import matmul
@@ -178,7 +178,7 @@ def exactly(f: SpectralFunction, operator: AbstractOperator, block: Array) -> tu
     return matmul(found.apply(f), block), found.status
 
 
-@eqx.filter_jit
+@compiled
 def _apply(
     method: Any, f: SpectralFunction, A: AbstractOperator, v: Array, key: Array, rtol: Array | None
 ) -> tuple[Array, Any]:
@@ -192,7 +192,7 @@ def _apply(
     return columns.checked(columns.linear(images), status)
 
 
-@eqx.filter_jit
+@compiled
 def _quadratic_form(
     method: Any, f: SpectralFunction, A: AbstractOperator, v: Array, key: Array, rtol: Array | None
 ) -> tuple[Array, Any]:
@@ -207,7 +207,7 @@ def _quadratic_form(
     return columns.checked(columns.quadratic(forms), status)
 
 
-@eqx.filter_jit
+@compiled
 def _solve(
     method: Any, A: AbstractOperator, b: Array, key: Array, rtol: Array | None, throw: bool
 ) -> tuple[Array, Any]:

@@ -22,6 +22,7 @@ from jaxspec.methods.chebyshev.measure import SHORT
 from jaxspec.methods.chebyshev.recording import Request, record
 from jaxspec.methods.checks import as_square
 from jaxspec.methods.derivatives import constant
+from jaxspec.methods.devices import compiled
 from jaxspec.methods.gibbs import log_partition
 from jaxspec.methods.interval import Knowledge
 from jaxspec.methods.measure import PLOT_DEGREE, AbstractMeasure, Eigenvalues
@@ -172,7 +173,7 @@ def spectra(
     return tuple(Spectrum(measure, throw) for measure in measures)
 
 
-@eqx.filter_jit
+@compiled
 def _measures(
     method: AbstractMethod,
     f: SpectralFunction | None,
@@ -205,7 +206,7 @@ def _for_plot(method: Chebyshev, operator: AbstractOperator, degree: int, key: A
     return Request(functions.power(1), degree, size, Knowledge(interval, final=True), status)
 
 
-@eqx.filter_jit
+@compiled
 def _estimate(measure: AbstractMeasure, f: SpectralFunction) -> Estimate:
     result = measure.estimate(f)
     status = combined(result.status, first_failure((~jnp.isfinite(result.value), Status.overflow)))
@@ -216,14 +217,14 @@ def _estimate(measure: AbstractMeasure, f: SpectralFunction) -> Estimate:
     )
 
 
-@eqx.filter_jit
+@compiled
 def _count(measure: AbstractMeasure, lower: Array, upper: Array) -> tuple[Array, Any]:
     lower, upper = jnp.broadcast_arrays(lower, upper)
     counts = measure.between(lower.ravel(), upper.ravel()).reshape(lower.shape)
     return poisoned(counts, measure.record.status), measure.record.status
 
 
-@eqx.filter_jit
+@compiled
 def _density(
     measure: AbstractMeasure, grid: Array | None, width: Array | None
 ) -> tuple[Array, Array, Any]:
