@@ -98,7 +98,9 @@ def best_peer(problem: Problem, name: str, truth: Any, gradient: str | None = No
     makers = {} if gradient else {"imate": functools.partial(peers.imate_run, matrix, name)}
     # On large sparse matrices these run imate's estimator several times slower: see speed.py.
     if matrix.shape[0] < 20_000 or gradient or name == "xlogx":
-        makers["matfree"] = lambda steps: peers.matfree_run(matrix, name, steps, gradient)
+        # Its gradient stores a dense matrix for each step and probe: 51 GB at 4,000 rows.
+        if problem.is_sparse or not gradient:
+            makers["matfree"] = lambda steps: peers.matfree_run(matrix, name, steps, gradient)
         for rank in (0,) if problem.is_sparse else (15, 200):
             makers[f"linear_operator{f' rank {rank}' * bool(rank)}"] = functools.partial(
                 peers.linear_operator_run, matrix, name, gradient=gradient, rank=rank

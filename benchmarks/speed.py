@@ -16,7 +16,7 @@ from benchmarks import peers, problems
 from benchmarks.harness import print_machine, print_table, timed, warm_seconds
 from benchmarks.problems import Problem
 
-STEPS, KEY = 24, jax.random.key(0)
+STEPS, KEY, MEMORY = 24, jax.random.key(0), 10e9
 
 
 def elements(side: int) -> Problem:
@@ -54,11 +54,12 @@ def sparse_rows(names: list[str]) -> Iterator[list[Any]]:
         imate = warm_seconds(peers.imate_run(matrix, "log", STEPS), 0, repeats=3)
         function, arguments = peers.matfree_function(matrix, "log", STEPS)
         theirs = jax.jit(jax.value_and_grad(function, has_aux=True))
-        matfree, matfree_gradient = (
-            warm_seconds(f, *arguments, KEY, repeats=1) for f in (jax.jit(function), theirs)
-        )
-        smaller = memory(theirs, *arguments, KEY) / memory(both, operator, KEY)
-        ratios = [imate / ours, matfree / ours, matfree_gradient / with_gradient, smaller]
+        matfree = warm_seconds(jax.jit(function), *arguments, KEY, repeats=1)
+        needed = memory(theirs, *arguments, KEY)
+        faster: Any = f"it needs {needed / 1e9:.0f} GB"
+        if needed < MEMORY:
+            faster = warm_seconds(theirs, *arguments, KEY, repeats=1) / with_gradient
+        ratios = [imate / ours, matfree / ours, faster, needed / memory(both, operator, KEY)]
         yield [name, 1e3 * ours, *ratios, with_gradient / ours, first]
 
 

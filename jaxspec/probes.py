@@ -62,6 +62,10 @@ class Colored(eqx.Module):
     def coloring(self, colors: Callable[[int], Array | None], rows: int) -> None:
         """Nothing: this scheme has its own colors."""
 
+    def for_uneven_rows(self) -> Colored:
+        """This scheme, as it was given."""
+        return self
+
     def resolve(self, rows: int, colors: Array | None) -> Colored:
         """This scheme, or the columns of the identity if there are no more of those."""
         if self.colors is not None and self.colors.shape != (rows,):
@@ -120,9 +124,18 @@ class Budget(eqx.Module):
     """A number of probes, to be spent on the best scheme that the operator allows."""
 
     size: int = eqx.field(static=True)
+    least_repeats: int = eqx.field(static=True)
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, least_repeats: int = 2) -> None:
         self.size = positive_integer(size, "The number of probes")
+        self.least_repeats = least_repeats
+
+    def for_uneven_rows(self) -> Budget:
+        """Fewer colors and more repeats, for a matrix whose rows are not scaled to one size.
+
+        A few pairs of rows can then carry the noise, and two repeats often agree on them.
+        """
+        return Budget(self.size, 4)
 
     def coloring(self, colors: Callable[[int], Array | None], rows: int) -> Array | None:
         """What an operator's method `colors` returns, if coloring would pay."""
@@ -135,7 +148,7 @@ class Budget(eqx.Module):
         return Colored(colors, self.size // count, count).resolve(rows, None)
 
     def _count(self) -> int:
-        return min(self.size // 2, _MOST_COLORS)
+        return min(self.size // self.least_repeats, _MOST_COLORS)
 
 
 def positive_integer(value: object, name: str) -> int:

@@ -124,6 +124,11 @@ HERMITIAN = {
         t[0, :, None] * lopsided(t) * t[0, None],
     ),
     "toeplitz": lambda t: (2 * ops.Toeplitz(t[0]) + ops.Toeplitz(t[1]), toeplitz(2 * t[0] + t[1])),
+    "convolution": lambda t: (
+        ops.Convolution(lambda offset: jnp.append(t[0], jnp.zeros(9))[abs(offset[0])], (len(t),)),
+        toeplitz(t[0]),
+    ),
+    "preconditioned": lambda t: (ops.Preconditioned(ops.Toeplitz(t[0]), None), toeplitz(t[0])),
     "toeplitz complex": lambda t: (ops.Toeplitz(twisted(t)[0]), toeplitz(twisted(t)[0])),
     "kronecker": lambda t: (
         2 * ops.Kronecker(twisted(t)[:2, :2], ops.Toeplitz(t[0, :3]), lopsided(t)[4:, 4:]),

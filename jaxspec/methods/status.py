@@ -77,7 +77,7 @@ class Status(eqx.Enumeration):
     unresolved = (
         "The stored moments do not resolve this function: it is too sharp for their degree, or "
         "undefined on part of their interval. Call spectrum with resolve=f or with "
-        "Chebyshev(degree=Fixed(n)) for a larger n. For a step use count; for a density, more width."
+        "Chebyshev(degree=Fixed(n)) for a larger n. Use count for a step, or a wider density."
     )
     logarithm = (
         "The sum is not above its round-off and truncation, so it has no logarithm. Use float64 "

@@ -39,7 +39,7 @@ def vecchia(operator: AbstractOperator, key: Array) -> Preconditioner | None:
     it, the work is skipped at run time and the result is Jacobi scaling.
     """
     size = operator.shape[0]
-    rank = min(size // 8, int(2.56 * math.sqrt(size)), 2**25 // max(size, 1))
+    rank = min(size // 8, int(4 * math.sqrt(size)), 2**25 // max(size, 1))
     if rank < 4:
         return jacobi(operator)
     order = jax.random.permutation(key, size).astype(jnp.int32)

@@ -25,8 +25,9 @@ class Columns(NamedTuple):
     def of(cls, method: Chebyshev, operator: AbstractOperator) -> Columns:
         """The columns that `method` asks for, in the colors of its set-up if it has one."""
         rows, setup = operator.shape[0], method.setup
-        colors = method.probes.coloring(operator.colors, rows) if setup is None else setup.colors
-        probes = method.probes.resolve(rows, colors)
+        scheme = method.probes if setup is None else method.scheme(setup.purpose)
+        colors = scheme.coloring(operator.colors, rows) if setup is None else setup.colors
+        probes = scheme.resolve(rows, colors)
         automatic = 0 if probes.is_plain else DEFAULT_COLUMNS
         deflated = automatic if method.deflate is None else method.deflate
         deflated = 0 if probes.is_exact(rows) else min(deflated, rows)

@@ -49,7 +49,7 @@ def dominance(f: SpectralFunction, enclosure: Enclosure, rows: int) -> tuple[Arr
 def find(
     mapped: Mapped, plan: Plan, bulk: Array, start: Array, active: Array, chunk: int
 ) -> tuple[Basis, Array]:
-    """Subspace iteration with the filter f − `bulk`, and the number of block products that it took."""
+    """Subspace iteration with the filter f − `bulk`, and the block products that it took."""
     rows, size = len(start), len(plan.coefficients)
     tolerance = 0.03 / rows**0.25 * plan.tails[0, 0]
     degree = jnp.clip(jnp.sum(plan.tails[:, 0] > tolerance), 2, size // 8).astype(jnp.int32)

@@ -59,7 +59,7 @@ def run(
     elif preconditioner is not None:
         scaling = preconditioner.factor.diagonal()
 
-    probes = method.probes.resolve(rows, choices.colors)
+    probes = method.scheme(purpose(f)).resolve(rows, choices.colors)
     basis, filtering = _basis(method, constant(posed), plan, probes, basis_key, preparing)
     columns, deflating = (None, jnp.asarray(False)) if basis is None else basis
     if columns is not None and scaling is not None:

@@ -19,7 +19,7 @@ from jaxspec.functions import SpectralFunction, as_function
 from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.chebyshev import truncation
 from jaxspec.methods.chebyshev.estimator import Choices, run
-from jaxspec.methods.chebyshev.setup import Setup, conditioned
+from jaxspec.methods.chebyshev.setup import Setup, conditioned, purpose
 from jaxspec.methods.checks import as_key, as_square
 from jaxspec.methods.derivatives import constant
 from jaxspec.methods.devices import compiled
@@ -90,7 +90,7 @@ class Chebyshev(AbstractMethod):
             self.setup.check(f, operator)
             choices = Choices(self.setup.preconditioner, self.setup.colors, self.setup.strong)
         else:
-            colors = self.probes.coloring(operator.colors, operator.shape[0])
+            colors = self.scheme(purpose(f)).coloring(operator.colors, operator.shape[0])
             choices = self._choose(f, constant(operator), key, colors, strong=False)
         return run(self, f, operator, key, constant(choices), preparing=False)[0]
 
@@ -110,7 +110,7 @@ class Chebyshev(AbstractMethod):
             self.setup.check(f, operator)
             _, setup = _pilot(self, f, operator, key, self.setup.colors, self.setup.strong)
         else:
-            colors = self.probes.coloring(operator.fitted_colors, operator.shape[0])
+            colors = self.scheme(purpose(f)).coloring(operator.fitted_colors, operator.shape[0])
             cost, setup = _pilot(self, f, operator, key, colors, False)
             can_compare = not isinstance(cost, Tracer)
             if can_compare and f.is_log and setup.preconditioner is not None:
@@ -124,11 +124,16 @@ class Chebyshev(AbstractMethod):
         strong = _strong_preconditioner(operator)
         if strong is None:
             return None
-        colors = self.probes.coloring(
+        colors = self.scheme(purpose(f)).coloring(
             conditioned(operator, strong).fitted_colors, operator.shape[0]
         )
         other_cost, setup = _pilot(self, f, operator, key, colors, True)
         return setup if other_cost < cost - 0.2 else None
+
+    def scheme(self, use: tuple[bool, bool]) -> Colored | Budget:
+        """The probes for the trace of a function whose `purpose` is `use`."""
+        is_scaled = self.precondition and self.bounds is None and any(use)
+        return self.probes if is_scaled else self.probes.for_uneven_rows()
 
     @property
     def size(self) -> int:

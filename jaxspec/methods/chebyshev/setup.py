@@ -44,7 +44,7 @@ class Setup(eqx.Module):
             )
 
     def bounds(self, operator: AbstractOperator) -> Interval:
-        """Bounds on the preconditioned `operator`, from how far it has moved (Weyl's inequality)."""
+        """Bounds on the preconditioned `operator`, from how far it has moved (Weyl)."""
         infinity = jnp.full_like(self.certain.lower, jnp.inf)
         drift = Interval(-infinity, infinity)
         change = operator - self.reference
