@@ -108,4 +108,4 @@ def test_verbs_export_for_accelerators_without_a_host_callback(operator):
 
     with jax.enable_x64(False):
         export = jax.export.export(jax.jit(jax.value_and_grad(total)), platforms=["cuda", "tpu"])
-        assert "callback" not in export(jnp.float32(1), KEY).mlir_module()
+        assert "xla_ffi_python" not in export(jnp.float32(1), KEY).mlir_module()

@@ -125,7 +125,7 @@ HERMITIAN = {
     ),
     "toeplitz": lambda t: (2 * ops.Toeplitz(t[0]) + ops.Toeplitz(t[1]), toeplitz(2 * t[0] + t[1])),
     "convolution": lambda t: (
-        ops.Convolution(lambda offset: jnp.append(t[0], jnp.zeros(9))[abs(offset[0])], (len(t),)),
+        ops.Convolution(lambda offset: jnp.pad(t[0], (0, 9))[abs(offset[0])], (len(t),)),
         toeplitz(t[0]),
     ),
     "preconditioned": lambda t: (ops.Preconditioned(ops.Toeplitz(t[0]), None), toeplitz(t[0])),
