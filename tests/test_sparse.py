@@ -209,7 +209,8 @@ def test_first_and_second_derivatives_match_the_dense_matrix(tiered, columns):
     def derivatives(prepare):
         def loss(values, block):
             matrix = prepare(operator.with_values(values))
-            return jnp.sum(abs(matrix.rmatmat(matrix.matmat(block))) ** 2)
+            image = matrix.rmatmat(matrix.matmat(block))
+            return jnp.vdot(image, image).real
 
         point = (operator.values, block)
         return jax.jit(

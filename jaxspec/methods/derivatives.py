@@ -257,7 +257,13 @@ def _batch(
     return results, [0] * len(results)
 
 
-_derivative = core.Primitive("spectral_derivative")
+class _Opaque(core.Primitive):
+    def is_high(self, *avals: Any, **params: Any) -> bool:
+        """JAX 0.12 would otherwise want to expand the program's custom rules before lowering."""
+        return False
+
+
+_derivative = _Opaque("spectral_derivative")
 _derivative.multiple_results = True
 _derivative.def_impl(
     jax.jit(_evaluate, static_argnames=("program", "wanted", "directions", "depth"))

@@ -25,7 +25,7 @@ def structural(pattern: Pattern) -> Any:
 def weighted(pattern: Pattern, values: np.ndarray) -> Any:
     """N for these nonzeros, with c such that the series converges."""
     values = np.nan_to_num(values, nan=0, posinf=0, neginf=0)
-    diagonal = np.append(abs(values), 0)[pattern.diagonal]
+    diagonal = np.pad(abs(values), (0, 1))[pattern.diagonal]
     # A matrix without a diagonal, such as an adjacency matrix, is yet to be shifted.
     totals = np.bincount(pattern.rows, abs(values), pattern.shape[0])
     scaled = _scaled(pattern, values, np.where(diagonal > 0, diagonal, totals))
@@ -53,7 +53,7 @@ def series(couplings: Any, rows: np.ndarray, terms: int, budget: int, per_row: i
 def work(left: Any, right: Any) -> np.ndarray:
     """The multiplications in each row of left @ right."""
     totals = np.cumsum(np.diff(right.indptr)[left.indices], dtype=np.int64)
-    return np.diff(np.append(0, totals)[left.indptr])
+    return np.diff(np.pad(totals, (1, 0))[left.indptr])
 
 
 def pruned_product(left: Any, right: Any, per_row: int) -> Any:

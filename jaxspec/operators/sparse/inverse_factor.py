@@ -101,7 +101,7 @@ def _plan(pattern: Pattern) -> _Plan:
     windows[rows[kept], -2 - places[kept]] = columns[kept]
     windows[:, -1] = np.arange(size)
     positions = np.flatnonzero(windows >= 0)
-    indptr = np.append(0, np.cumsum(np.sum(windows >= 0, axis=1)))
+    indptr = np.pad(np.cumsum(np.sum(windows >= 0, axis=1)), (1, 0))
     factor: Any = scipy.sparse.csr_array(
         (positions, windows.flat[positions], indptr), pattern.shape
     )
