@@ -175,6 +175,16 @@ def test_log_trace_exp_of_a_large_graph_is_not_lost_in_round_off():
     np.testing.assert_allclose(both(np.float32(1)), [30, 30], rtol=2e-5)
 
 
+def test_kronecker_sum_with_rows_masked_out():
+    factor, identity = rbf(20, 0.05), np.eye(20)
+    mask = np.random.default_rng(0).random(400) > 0.2
+    whole = js.operators.Kronecker(factor, identity) + js.operators.Kronecker(identity, factor)
+    values = eigenvalues(
+        (np.kron(factor, identity) + np.kron(identity, factor))[np.ix_(mask, mask)]
+    )
+    assert_right(js.operators.Submatrix(whole, mask), np.log(values).sum(), (1 / values).sum())
+
+
 def test_untidy_input_gives_the_result_of_the_clean_matrix():
     clean = scipy.sparse.block_diag([grid_laplacian(5), np.zeros((3, 3))], format="coo")
     clean.eliminate_zeros()
