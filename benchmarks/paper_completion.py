@@ -162,7 +162,7 @@ def evaluate(problem: Problem, X: Array, test: Ratings) -> tuple[Array, Array]:
 
 def record(run: Iterator, score: Callable, limit: tuple[float, float], gap: float) -> list[Point]:
     """Points at times that grow by `gap` (1: only the last), to a `limit` on seconds and steps."""
-    points, due = [], limit[0] / gap**14 if limit[0] < math.inf else 0.0
+    points, due = [], limit[0] / gap**9 if limit[0] < math.inf else 0.0
     for seconds, steps, X in run:
         last = seconds >= limit[0] or steps >= limit[1] or not jnp.isfinite(X[0, 0])
         if last or (seconds >= due and gap > 1):
@@ -190,7 +190,7 @@ def race(problem: Problem, test: Ratings, options: argparse.Namespace) -> Iterat
             run = iterates(problem, field[name], setting)
             trials[setting] = record(run, score, short, 1)[-1].objective
         for best in sorted(trials, key=trials.get):
-            curve = record(iterates(problem, field[name], best), score, limit, 1.2)
+            curve = record(iterates(problem, field[name], best), score, limit, 1.3)
             # A step that is too long may diverge only after the trial. The next best then runs.
             if curve[-1].objective <= trials[best]:
                 break
