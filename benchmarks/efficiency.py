@@ -108,8 +108,11 @@ def best_peer(problem: Problem, name: str, truth: Any, gradient: str | None = No
     scores, start = [], 3
     for label, make in makers.items():
         found, start = tuned(make, label, truth, start)
-        scores.append(found)
-    return min(scores, key=lambda found: found.cost)
+        scores.append((found, functools.partial(make, STEPS[start])))
+    # The least of many noisy scores is too low, so the winner is scored again on fresh seeds.
+    winner, make = min(scores, key=lambda pair: pair[0].cost)
+    run = make()
+    return score(lambda seed: run(1000 + seed), truth, 1.0, 12)._replace(label=winner.label)
 
 
 def ours(function: Callable[..., Any], truth: Any, *arguments: Any) -> Score:

@@ -13,6 +13,8 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
+from jaxspec.meshless import plain, without_mesh
+
 
 class Closure(eqx.Module):
     """`fn`, traced once for arguments with the shapes and dtypes of `examples`.
@@ -27,14 +29,21 @@ class Closure(eqx.Module):
 
     def __init__(self, fn: Callable[..., Any], *examples: Any) -> None:
         # JAX caches traces by the identity of the function, so it gets a new one.
-        traced, result = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*examples)
+        traced, result = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(
+            *jax.tree.map(plain, examples)
+        )
         self.constants = [jnp.asarray(constant) for constant in traced.consts]
-        self.program = _Program(traced.jaxpr, result)
+        on_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in self.constants)
+        if on_mesh or not jax.sharding.get_abstract_mesh().empty:
+            traced = without_mesh(traced.jaxpr)
+            self.constants = [*map(jnp.asarray, traced.consts), *self.constants]
+        self.program = _Program(traced.jaxpr, jax.tree.map(plain, result))
 
     @property
     def arguments(self) -> list[Any]:
         """The shapes and dtypes of the leaves of its arguments."""
-        return [var.aval for var in self.program.jaxpr.invars]
+        jaxpr = self.program.jaxpr
+        return [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)][len(self.constants) :]
 
     @property
     def result(self) -> Any:
@@ -42,7 +51,9 @@ class Closure(eqx.Module):
         return self.program.result
 
     def __call__(self, *args: Any) -> Any:
-        leaves = jax.core.eval_jaxpr(self.program.jaxpr, self.constants, *jax.tree.leaves(args))
+        jaxpr, inputs = self.program.jaxpr, [*self.constants, *jax.tree.leaves(args)]
+        split = len(jaxpr.constvars)
+        leaves = jax.core.eval_jaxpr(jaxpr, inputs[:split], *inputs[split:])
         return jax.tree.unflatten(jax.tree.structure(self.result), leaves)
 
 

@@ -14,7 +14,8 @@ LAYERS = [
     {"degree"},
     {"probes", "functions"},
     {"operators"},
-    {"closures"},
+    {"closures", "devices"},
+    {"meshless"},
     {"optim"},
     {"datasets"},
 ]

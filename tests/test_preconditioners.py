@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxspec import operators as ops
-from jaxspec.operators import inverse_factors
+from jaxspec.operators import dense_factor
 
 N = 192
 KEY = jax.random.key(0)
@@ -23,7 +23,7 @@ SCATTERED = RNG.choice(N, 150)
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(inverse_factors, "_TILE", (50, 70))
+    monkeypatch.setattr(dense_factor, "_TILE", (50, 72))
 
 
 def by_products(matrix):

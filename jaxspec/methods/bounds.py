@@ -5,6 +5,9 @@ the orthonormal polynomials p_j of u's spectral measure, and that measure has ma
 1 / Σ p_j(t)² beyond any t outside the Ritz values. A Gaussian u overlaps a given eigenvector by
 less than δ with probability δ √(2n/π). So where Σ p_j(t)² ≥ 1/δ², t is a bound except with that
 probability (after van Dorsselaer, Hochstenbach and van der Vorst, 2000).
+
+The outermost bound from k independent vectors fails only if all k do. So δ can be far larger, and
+eight vectors need well under half the steps of one.
 """
 
 from __future__ import annotations
@@ -18,11 +21,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxspec.methods.passenger import Passenger, shared_product
 from jaxspec.operators import AbstractOperator, Interval
+from jaxspec.operators.base import inner
 
 FAILURE_PROBABILITY = 1e-4
 
 _FIRST_STEPS = 8
+# A large dense product takes this many columns for about the time of one.
+_STARTS, _ROWS_FOR_STARTS = 8, 1000
 _SECTIONS, _ROUNDS = 32, 6
 RESOLUTION = 16 / _SECTIONS**_ROUNDS
 """How finely the ends are located, relative to the largest eigenvalue."""
@@ -36,9 +43,11 @@ class Search(NamedTuple):
     hull: Interval
     """The extreme Ritz values, which the spectrum reaches."""
     steps: Array
+    matvecs: Array
     diagonal: Array
     off_diagonal: Array
-    """The tridiagonal matrix, padded with zeros."""
+    """The first start vector's tridiagonal matrix, padded with zeros."""
+    passenger: Passenger | None
 
 
 def search(
@@ -48,6 +57,7 @@ def search(
     limit: int,
     enough: Callable[[Search], Array],
     skip: Array,
+    passenger: Passenger | None = None,
 ) -> Search:
     """Run Lanczos until it has found `enough`, for at most `limit` steps; for none if `skip`.
 
@@ -55,49 +65,50 @@ def search(
     """
     rows, real = operator.shape[0], operator.real_dtype
     floor = jnp.finfo(real).eps ** 2
-    overlap = FAILURE_PROBABILITY / 2 / math.sqrt(2 * rows / math.pi)
+    width = _STARTS if operator.is_dense and rows >= _ROWS_FOR_STARTS else 1
+    overlap = (FAILURE_PROBABILITY / 2) ** (1 / width) / math.sqrt(2 * rows / math.pi)
 
-    def step(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        previous, current, beta, diagonal, off_diagonal = state
-        image = operator.matmat(current) / scale - beta * previous
-        alpha = jnp.sum(current.conj() * image).real
-        image = image - alpha * current
-        beta = jnp.linalg.norm(image)
+    def step(index: Array, state: tuple) -> tuple:
+        previous, current, beta, diagonals, off_diagonals, passenger = state
+        image, passenger = shared_product(operator, current, passenger)
+        image = image / scale - beta * previous
+        alpha = inner(current, image)
+        image = image - alpha[None, :] * current
+        beta = jnp.linalg.norm(image, axis=0, keepdims=True)
         # At a breakdown, any unit vector starts a block whose Ritz values are as true as before.
         following = jnp.where(beta > floor, image / jnp.maximum(beta, floor), current)
         beta = jnp.maximum(beta, floor)
-        return (
-            current,
-            following,
-            beta,
-            diagonal.at[index].set(alpha),
-            off_diagonal.at[index].set(beta),
-        )
+        entries = diagonals.at[:, index].set(alpha), off_diagonals.at[:, index].set(beta[0])
+        return current, following, beta, *entries, passenger
 
     def extend(state: tuple) -> tuple:
         _, found, lanczos = state
-        steps = jnp.minimum(found.steps + jnp.maximum(_FIRST_STEPS, found.steps // 6), limit)
+        more = jnp.maximum(_FIRST_STEPS if width == 1 else _FIRST_STEPS // 2, found.steps // 6)
+        steps = jnp.minimum(found.steps + more, limit)
         lanczos = lax.fori_loop(found.steps, steps, step, lanczos)
-        *_, diagonal, off_diagonal = lanczos
-        ends = scale * _ends(diagonal, off_diagonal, steps, overlap)
+        *_, beta, diagonals, off_diagonals, passenger = lanczos
+        each = jax.vmap(lambda a, b: _ends(a, b, steps, overlap))(diagonals, off_diagonals)
+        ends = scale * _coarsened(each.max(axis=0))
         certified, hull = Interval(-ends[0], ends[1]), Interval(-ends[2], ends[3])
-        found = Search(certified, hull, steps, scale * diagonal, scale * off_diagonal)
-        return enough(found) | (steps >= limit) | jnp.isnan(lanczos[2]), found, lanczos
+        first = scale * diagonals[0], scale * off_diagonals[0]
+        found = Search(certified, hull, steps, steps * width, *first, passenger)
+        return enough(found) | (steps >= limit) | jnp.isnan(beta).any(), found, lanczos
 
     def run(nothing: Search) -> Search:
-        start, zeros = jax.random.normal(key, (rows, 1), operator.dtype), nothing.diagonal
-        start /= jnp.linalg.norm(start)
-        lanczos = (jnp.zeros_like(start), start, jnp.zeros((), real), zeros, zeros)
+        start = jax.random.normal(key, (rows, width), operator.dtype)
+        start /= jnp.linalg.norm(start, axis=0, keepdims=True)
+        zeros = jnp.zeros((width, limit), real)
+        lanczos = (jnp.zeros_like(start), start, zeros[:, :1].T, zeros, zeros, passenger)
         return lax.while_loop(lambda state: ~state[0], extend, (skip, nothing, lanczos))[1]
 
-    return lax.cond(skip, lambda nothing: nothing, run, unsearched(real, limit))
+    return lax.cond(skip, lambda nothing: nothing, run, unsearched(real, limit, passenger))
 
 
-def unsearched(dtype: np.dtype, limit: int) -> Search:
+def unsearched(dtype: np.dtype, limit: int, passenger: Passenger | None) -> Search:
     """The state before the first step."""
     zeros, infinity = jnp.zeros(limit, dtype), jnp.asarray(jnp.inf, dtype)
     anywhere = Interval(-infinity, infinity)
-    return Search(anywhere, anywhere, jnp.int32(0), zeros, zeros)
+    return Search(anywhere, anywhere, jnp.int32(0), jnp.int32(0), zeros, zeros, passenger)
 
 
 def _ends(diagonal: Array, off_diagonal: Array, steps: Array, overlap: float) -> Array:
@@ -128,9 +139,21 @@ def _ends(diagonal: Array, off_diagonal: Array, steps: Array, overlap: float) ->
         misses = jnp.sum(~beyond(low + width * grid), axis=1, keepdims=True, dtype=dtype)
         return low + width * misses, width
 
-    size = jnp.max(abs(diagonal) + 2 * off_diagonal)
+    # Rounded up, so that round-off does not move the grid of points.
+    size = jnp.exp2(jnp.ceil(4 * jnp.log2(jnp.max(abs(diagonal) + 2 * off_diagonal))) / 4)
     low, width = lax.fori_loop(0, _ROUNDS, narrow, (jnp.full((4, 1), -size), 4 * size))
     return jnp.where(low < 2.9 * size, low + width * (needed > 0), jnp.inf)[:, 0]
+
+
+def _coarsened(ends: Array) -> Array:
+    """The certified ends rounded outwards, by up to an eighth of their margins.
+
+    A long search amplifies round-off, which should not make the interval depend on the devices.
+    """
+    certified, ritz = ends[:2], ends[2:]
+    spacing = jnp.exp2(jnp.floor(jnp.log2(certified - ritz)) - 3)
+    rounded = jnp.ceil(certified / spacing) * spacing
+    return ends.at[:2].set(jnp.fmax(rounded, certified))
 
 
 def quadrature(found: Search, nodes: int) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from jax import Array
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.status import Status, first_failure
 from jaxspec.operators import AbstractOperator, Interval, as_operator
+from jaxspec.operators.trial import trial
 
 # Rounding moves an eigenvalue by a few ε‖A‖, so one this close to an end may lie on it.
 SLACK = 32
@@ -32,29 +33,12 @@ class Inspection(NamedTuple):
 
 
 def inspect(operator: AbstractOperator, key: Array) -> Inspection:
-    """Test that the operator is finite, linear and Hermitian, on random u and v and their sum.
-
-    A(u + v) − Au − Av measures the round-off, which a preconditioner can amplify, and
-    uᴴAv − (Au)ᴴv measures ‖A − Aᴴ‖_F.
-    """
-    rows, epsilon = operator.shape[0], float(jnp.finfo(operator.dtype).eps)
-    # Two uniform numbers from each word; the division fills their digits, so that sums round.
-    halves = jax.lax.bitcast_convert_type(jax.random.bits(key, (rows,), jnp.uint32), jnp.int16)
-    u, v = ((halves.astype(operator.real_dtype) + 0.5) / 18919).astype(operator.dtype).T
-    images = operator.matmat(jnp.stack([u, v, u + v], axis=1))
-    largest = jnp.max(abs(images))
-    au, av, both = (images / jnp.where(largest > 0, largest, 1)).T
-    terms = [abs(au) ** 2 + abs(av) ** 2, abs(both - au - av) ** 2, abs(u) ** 2 + abs(v) ** 2]
-    squares, errors, lengths = jnp.sum(jnp.stack(terms), axis=1)
-    noise = jnp.sqrt(errors / (2 * jnp.where(squares > 0, squares, 1)))
-    gap = abs(jnp.sum(u.conj() * av - au.conj() * v))
-    # Data that passed through float32 is Hermitian only to that precision.
-    tolerance = jnp.maximum(max(200 * epsilon, 1e-6), 30 * noise) * jnp.sqrt(squares / 2)
-    scale = largest * jnp.sqrt(squares / lengths)
+    """Test that the operator is finite, linear and Hermitian."""
+    scale, noise, is_hermitian = trial(operator, key)
     status = first_failure(
         (~jnp.isfinite(scale), Status.not_finite),
         (noise > 0.02, Status.not_linear),
-        (gap > tolerance, Status.not_hermitian),
+        (~is_hermitian, Status.not_hermitian),
     )
     return Inspection(status, jnp.where(scale > 0, scale, 1), noise * scale)
 

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspec.methods.chebyshev.recurrence import inner
 from jaxspec.methods.checks import Inspection, inspect
 from jaxspec.methods.derivatives import constant
 from jaxspec.methods.status import Status, combined, first_failure, poisoned, raising
 from jaxspec.operators import AbstractOperator, Preconditioner
+from jaxspec.operators.base import inner, normalized
 
 # Rounding parts the updated residual from the true one, so the iteration restarts from the latter.
 _ROUNDS = 3
@@ -29,6 +29,8 @@ class System(NamedTuple):
     """W, with WᴴW close to A⁻¹."""
     inspection: Inspection
     max_steps: int
+    guess: Array | None = None
+    """A direction for each column, along which to take the first step."""
 
     @classmethod
     def of(
@@ -100,8 +102,7 @@ class _Progress(NamedTuple):
 def iterate(system: System, block: Array, target: Target) -> tuple[Array, Any]:
     """A⁻¹B and its status, judged by the true residual. It has no derivatives."""
     # With A and each column at unit scale, no square leaves the range of float32.
-    scale, sizes = system.inspection.scale, jnp.max(abs(block), axis=0, keepdims=True)
-    block = block / jnp.where(sizes > 0, sizes, 1)
+    scale, (block, sizes) = system.inspection.scale, normalized(block)
     norms = inner(block, block)
     status = combined(
         system.inspection.status, first_failure((~jnp.isfinite(norms).all(), Status.bad_vector))
@@ -121,6 +122,13 @@ def iterate(system: System, block: Array, target: Target) -> tuple[Array, Any]:
         return at._replace(residual=residual), carry[1] + 1
 
     start = _Progress(jnp.zeros_like(block), block, jnp.int32(0), jnp.asarray(False))
+    if system.guess is not None:
+        # The best multiple of a guess does no harm, even to the solve of a derivative.
+        guess = normalized(jnp.nan_to_num(system.guess, posinf=0, neginf=0))[0]
+        image = system.operator.matmat(guess) / scale
+        curvature = inner(guess, image)
+        length = jnp.where(curvature > 0, inner(guess, block) / curvature, 0)[None, :]
+        start = start._replace(solution=length * guess, residual=block - length * image)
     end, _ = lax.while_loop(proceed, restart, (start, jnp.int32(0)))
     stopped_short = misses(end) | (end.steps >= system.max_steps)
     failure = first_failure(

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from jaxspec.devices import compiled
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import Estimate
 from jaxspec.methods.derivatives import constant
-from jaxspec.methods.devices import compiled
 from jaxspec.methods.measure import AbstractMeasure
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
 

@@ -10,6 +10,7 @@ from jax import Array
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods import bounds
 from jaxspec.methods.checks import SLACK, Inspection, clearance, domain_status
+from jaxspec.methods.passenger import Passenger
 from jaxspec.methods.status import Status, combined, first_failure
 from jaxspec.operators import AbstractOperator, Interval
 
@@ -58,6 +59,7 @@ def enclose(
     known: Knowledge,
     inspection: Inspection,
     max_degree: int,
+    passenger: Passenger | None,
 ) -> Enclosure:
     """Search until the margins are tame for f, or until there is cause to refuse."""
     proved, domain = known.proved, f.support(operator.real_dtype)
@@ -65,7 +67,7 @@ def enclose(
         sensible = _inside(proved, domain) & (proved.lower <= proved.upper)
         sensible &= jnp.isfinite(f.below(proved.upper)(jnp.stack(proved))).all()
         status = combined(inspection.status, first_failure((~sensible, Status.bad_bounds)))
-        nothing = bounds.unsearched(operator.real_dtype, 1)
+        nothing = bounds.unsearched(operator.real_dtype, 1, passenger)
         return Enclosure(_padded(proved, domain, inspection), proved, status, nothing)
 
     def verdict(hull: Interval) -> Any:
@@ -91,7 +93,7 @@ def enclose(
     if known.claimed is not None:
         skip &= _inside(proved, known.claimed)
     stop = skip | (inspection.status != Status.ok)
-    found = bounds.search(operator, key, inspection.scale, max_degree, enough, stop)
+    found = bounds.search(operator, key, inspection.scale, max_degree, enough, stop, passenger)
 
     certain = found.certified.intersect(proved)
     needed = certain.intersect(domain)

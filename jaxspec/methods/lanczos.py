@@ -11,13 +11,12 @@ from jax import Array, lax
 
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import AbstractMethod, Estimate, error_bar
-from jaxspec.methods.chebyshev.recurrence import inner
 from jaxspec.methods.checks import domain_status, inspect
 from jaxspec.methods.derivatives import constant, with_adjoint
 from jaxspec.methods.exact import divided_differences
 from jaxspec.methods.status import combined
 from jaxspec.operators import AbstractOperator, Interval
-from jaxspec.operators.base import matmul
+from jaxspec.operators.base import inner, matmul
 from jaxspec.probes import Colored, Rademacher, positive_integer
 
 

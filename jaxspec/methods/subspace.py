@@ -19,12 +19,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspec.devices import compiled
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.chebyshev.deflation import orthonormal
 from jaxspec.methods.checks import as_key, as_square, domain_status, inspect
 from jaxspec.methods.derivatives import constant
-from jaxspec.methods.devices import compiled
 from jaxspec.methods.exact import Exact
 from jaxspec.methods.status import combined
 from jaxspec.operators import AbstractOperator, Dense, Interval

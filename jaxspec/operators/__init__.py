@@ -15,8 +15,9 @@ from jaxspec.operators.convert import as_operand, as_operator
 from jaxspec.operators.convolution import Convolution
 from jaxspec.operators.curvature import GaussNewton, Hessian
 from jaxspec.operators.dense import Dense
+from jaxspec.operators.dense_factor import vecchia
 from jaxspec.operators.diagonal import Diagonal
-from jaxspec.operators.inverse_factors import banded, vecchia
+from jaxspec.operators.inverse_factors import banded
 from jaxspec.operators.kernel import Kernel
 from jaxspec.operators.kronecker import Kronecker
 from jaxspec.operators.matvec import Matvec

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
+from jaxspec.operators.trial import if_hermitian
 
 
 class Wrapper(AbstractOperator):
@@ -154,17 +155,11 @@ class Scaled(Wrapper):
         return Scaled(self.operator, factor * self.factor)
 
 
-class Bounded(Wrapper):
-    """An operator with a claim about its spectrum."""
+class Annotated(Wrapper):
+    """The very matrix that it holds, with something more known about it."""
 
-    claim: Interval
-
-    @property
-    def proves_bounds(self) -> bool:
-        return False
-
-    def bounds(self) -> Interval:
-        return self.operator.bounds().intersect(self.claim)
+    def to_dense(self) -> Array:
+        return self.operator.to_dense()
 
     def diagonal(self) -> Array | None:
         return self.operator.diagonal()
@@ -178,6 +173,25 @@ class Bounded(Wrapper):
     def squares(self, weights: Array) -> Array | None:
         return self.operator.squares(weights)
 
+    def bounds(self) -> Interval:
+        return self.operator.bounds()
+
+    def rescaled(self, scaling: Array) -> AbstractOperator:
+        return self.operator.rescaled(scaling)
+
+
+class Bounded(Annotated):
+    """An operator with a claim about its spectrum."""
+
+    claim: Interval
+
+    @property
+    def proves_bounds(self) -> bool:
+        return False
+
+    def bounds(self) -> Interval:
+        return self.operator.bounds().intersect(self.claim)
+
     def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
         return self.operator.preconditioner(key, shift)
 
@@ -186,9 +200,6 @@ class Bounded(Wrapper):
 
     def symmetrized(self) -> AbstractOperator:
         return self.operator.symmetrized()
-
-    def rescaled(self, scaling: Array) -> AbstractOperator:
-        return self.operator.rescaled(scaling)
 
 
 class Symmetrized(Wrapper):
@@ -315,27 +326,3 @@ class Product(_Pair):
 
     def rmatmat(self, block: Array) -> Array:
         return self.right.rmatmat(self.left.rmatmat(block))
-
-
-def asymmetry(operator: AbstractOperator, pair: Array) -> tuple[Array, Array]:
-    """About ‖A − Aᴴ‖_F / ‖A‖_F, and the root mean square eigenvalue, from two Gaussian columns."""
-    image = operator.matmat(pair)
-    largest = jnp.max(abs(image))
-    image = image / jnp.where(largest > 0, largest, 1)
-    norm = jnp.sqrt(jnp.sum(abs(image) ** 2) / 2)
-    gap = jnp.sum(pair[:, 0].conj() * image[:, 1] - image[:, 0].conj() * pair[:, 1])
-    return abs(gap) / jnp.where(norm > 0, norm, 1), largest * norm / len(pair) ** 0.5
-
-
-def asymmetry_tolerance(dtype: np.dtype) -> float:
-    """The `asymmetry` that rounding explains, in single precision if the data passed through it."""
-    return max(200 * float(jnp.finfo(dtype).eps), 1e-6)
-
-
-def if_hermitian(operator: AbstractOperator, bounds: Interval) -> Interval:
-    """`bounds` if a random test finds the operator Hermitian, and otherwise the whole line."""
-    pair = jax.random.normal(jax.random.key(0), (operator.shape[0], 2), operator.dtype)
-    holds = asymmetry(operator, pair)[0] <= asymmetry_tolerance(operator.dtype)
-    return Interval(
-        *(jnp.where(holds, x, y) for x, y in zip(bounds, (-jnp.inf, jnp.inf), strict=True))
-    )

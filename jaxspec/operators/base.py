@@ -173,6 +173,10 @@ class AbstractOperator(eqx.Module):
         """
         return self._map_children(lambda child: child.staged())
 
+    def sharded(self, axis: str) -> "AbstractOperator":
+        """The same matrix with its rows, or its data, spread over an axis of the current mesh."""
+        return self._map_children(lambda child: child.sharded(axis))
+
     def symmetrized(self) -> "AbstractOperator":
         """The same Hermitian matrix, with the derivatives of (A + Aᴴ)/2."""
         return operators.Symmetrized(self)
@@ -307,3 +311,20 @@ def floating(x: ArrayLike) -> Array:
 def matmul(left: Array, right: Array) -> Array:
     """A product in full precision: GPUs and TPUs otherwise round its inputs to 8 or 11 bits."""
     return jnp.matmul(left, right, precision="highest")
+
+
+def adjoint_matmul(matrix: Array, block: Array) -> Array:
+    """matrixᴴ block, in the form that XLA runs fastest for a narrow block."""
+    return jnp.tensordot(matrix, block.conj(), (0, 0), precision="highest").conj()
+
+
+def inner(left: Array, right: Array) -> Array:
+    """Re xᴴy for each pair of columns."""
+    return jnp.sum((left.conj() * right).real, axis=0)
+
+
+def normalized(block: Array) -> tuple[Array, Array]:
+    """Each column over its largest entry, so that squares stay in range, and those constants."""
+    sizes = jnp.max(abs(jax.lax.stop_gradient(block)), axis=0, keepdims=True, initial=0)
+    sizes = jnp.where(sizes > 0, sizes, 1)
+    return block / sizes, sizes

@@ -15,6 +15,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxspec.closures import Closure
+from jaxspec.devices import placed
 from jaxspec.operators.base import AbstractOperator, floating
 
 
@@ -61,6 +62,10 @@ class _Curvature(AbstractOperator):
         return total.T.astype(jnp.result_type(total, block))
 
     rmatmat = matmat
+
+    def sharded(self, axis: str) -> _Curvature:
+        terms = tuple(_Term(term.functions, placed(term.batches, axis, 1)) for term in self.terms)
+        return eqx.tree_at(lambda operator: operator.terms, self, terms)
 
     def symmetrized(self) -> _Curvature:
         return self

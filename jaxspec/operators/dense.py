@@ -8,10 +8,23 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxspec.operators.base import AbstractOperator, floating, matmul
+from jaxspec.devices import placed
+from jaxspec.operators.base import AbstractOperator, adjoint_matmul, floating, matmul
 
 
-class Dense(AbstractOperator):
+class AbstractDense(AbstractOperator):
+    """A matrix whose every product is a pass over all its entries."""
+
+    @property
+    def is_dense(self) -> bool:
+        return True
+
+    @property
+    def gradient_columns(self) -> int:
+        return max(1, min(256, min(self.shape) // 4))
+
+
+class Dense(AbstractDense):
     """A two-dimensional array."""
 
     matrix: Array
@@ -32,19 +45,11 @@ class Dense(AbstractOperator):
     def dtype(self) -> np.dtype:
         return self.matrix.dtype
 
-    @property
-    def is_dense(self) -> bool:
-        return True
-
-    @property
-    def gradient_columns(self) -> int:
-        return max(1, min(256, min(self.shape) // 4))
-
     def matmat(self, block: Array) -> Array:
         return matmul(self.matrix, block)
 
     def rmatmat(self, block: Array) -> Array:
-        return matmul(block.T.conj(), self.matrix).T.conj()
+        return adjoint_matmul(self.matrix, block)
 
     def to_dense(self) -> Array:
         return self.matrix
@@ -63,7 +68,10 @@ class Dense(AbstractOperator):
         return jnp.sum(((weights[:, None] * entries) * (entries.conj() * weights[None, :])).real)
 
     def column_squares(self, weights: Array) -> Array:
-        return matmul(weights, (self.matrix * self.matrix.conj()).real)
+        return jnp.sum(weights[:, None] * (self.matrix * self.matrix.conj()).real, axis=0)
+
+    def sharded(self, axis: str) -> Dense:
+        return Dense(placed(self.matrix, axis))
 
     def symmetrized(self) -> Dense:
         return Dense(_hermitian(self.matrix))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,9 +14,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxspec import devices
 from jaxspec.closures import Closure
-from jaxspec.operators.base import AbstractOperator, floating, matmul
-from jaxspec.operators.dense import Dense
+from jaxspec.operators.base import AbstractOperator, adjoint_matmul, floating, matmul
+from jaxspec.operators.dense import AbstractDense, Dense
 from jaxspec.operators.unrolling import unrolled
 
 _STORED_BYTES = 2**31
@@ -22,18 +25,19 @@ _STORED_BYTES = 2**31
 _TILE = 768
 
 
-class Kernel(AbstractOperator):
+class Kernel(AbstractDense):
     """The matrix a_ij = k(x[i], x2[j]), for a scalar function k. `x2` defaults to `x`.
 
     Gradients reach the points and whatever `k` closes over. With `store` the verbs evaluate the
     matrix once, and without it every product evaluates it in tiles, in O(n) memory. The default
-    stores up to 2 GiB.
+    stores up to 2 GiB. If `x` is sharded, so are the rows.
     """
 
     function: Closure
     x: Array
     x2: Array | None
     store: bool = eqx.field(static=True)
+    axis: str | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -65,6 +69,7 @@ class Kernel(AbstractOperator):
         )
         fits = math.prod(self.shape) * self.dtype.itemsize <= _STORED_BYTES
         self.store = fits if store is None else bool(store)
+        self.axis = devices.row_axis(self.x)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -73,14 +78,6 @@ class Kernel(AbstractOperator):
     @property
     def dtype(self) -> np.dtype:
         return self.function.result.dtype
-
-    @property
-    def is_dense(self) -> bool:
-        return True
-
-    @property
-    def gradient_columns(self) -> int:
-        return max(1, min(256, min(self.shape) // 4))
 
     def matmat(self, block: Array) -> Array:
         return self._products(block, jnp.zeros((self.shape[0], 0), block.dtype))[0]
@@ -92,14 +89,17 @@ class Kernel(AbstractOperator):
         direct, adjoint = self._products(block, block)
         return (direct + adjoint) / 2
 
-    def to_dense(self) -> Array:
-        def row(point: Array) -> Array:
-            return jax.vmap(self._entry, (None, 0))(point, self._right)
+    def row(self, point: Array) -> Array:
+        """k(point, x2[j]) for each j."""
+        return jax.vmap(self._entry, (None, 0))(point, self._right)
 
+    def to_dense(self) -> Array:
+        if self.axis is not None:
+            return self._by_rows(self.axis, Kernel.to_dense)[: len(self.x)]
         # Strips that divide the height leave no remainder, whose joining would copy the matrix.
         most = min(len(self.x), max(8, _TILE**2 // self.shape[1]))
         rows = next((k for k in range(most, most // 4, -1) if len(self.x) % k == 0), most)
-        return jax.lax.map(jax.checkpoint(row), self.x, batch_size=rows)
+        return jax.lax.map(jax.checkpoint(lambda point: self.row(point)), self.x, batch_size=rows)
 
     def diagonal(self) -> Array:
         count = min(self.shape)
@@ -115,6 +115,22 @@ class Kernel(AbstractOperator):
     def staged(self) -> AbstractOperator:
         return Dense(self.to_dense()) if self.store else self
 
+    def sharded(self, axis: str) -> Kernel:
+        devices.count(axis)
+        return self._with(axis=axis)
+
+    def _with(self, **fields: Any) -> Kernel:
+        changed = copy.copy(self)
+        vars(changed).update(fields)
+        return changed
+
+    def _by_rows(self, axis: str, fn: Callable[..., Any], split: tuple = (), *shared: Any) -> Any:
+        """`fn(part, *split, *shared)` for the part of the rows that each device has."""
+        whole = self._with(x2=self._right, axis=None)
+        # Padding the numbers repeats the first point, since k need not be finite at 0.
+        numbers = jnp.arange(len(self.x), dtype=jnp.int32)
+        return devices.by_rows(_on_part, axis, (numbers, split), fn, whole, *shared)
+
     @property
     def _right(self) -> Array:
         return self.x if self.x2 is None else self.x2
@@ -124,6 +140,10 @@ class Kernel(AbstractOperator):
 
     def _products(self, right: Array, left: Array) -> tuple[Array, Array]:
         """A · right and Aᴴ · left, from one evaluation of each tile."""
+        if self.axis is not None:
+            split = jnp.arange(len(right), dtype=jnp.int32), right, left
+            direct, adjoint = self._by_rows(self.axis, _part_products, split, self.axis)
+            return direct[: len(left)], adjoint[: len(right)]
         dtype = jnp.result_type(self.dtype, right, left)
         # Padding repeats a point, since k need not be finite at 0, and gives it no weight.
         rows = _tiles(self.x, "edge"), _tiles(left.astype(dtype), "constant")
@@ -132,7 +152,7 @@ class Kernel(AbstractOperator):
         @jax.checkpoint
         def products(row: tuple[Array, Array], col: tuple[Array, Array]) -> tuple[Array, Array]:
             tile = jax.vmap(jax.vmap(self._entry, (None, 0)), (0, None))(row[0], col[0])
-            return matmul(tile, col[1]), matmul(row[1].T.conj(), tile).T.conj()
+            return matmul(tile, col[1]), adjoint_matmul(tile, row[1])
 
         def strip(adjoint: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
             def step(direct: Array, col: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -148,6 +168,30 @@ class Kernel(AbstractOperator):
         adjoint, direct = jax.lax.scan(strip, adjoint, rows)
         height, width = self.shape
         return jax.lax.collapse(direct, 0, 2)[:height], jax.lax.collapse(adjoint, 0, 2)[:width]
+
+
+def _on_part(
+    numbers: Array, split: tuple, fn: Callable[..., Any], whole: Kernel, *shared: Any
+) -> Any:
+    return fn(whole._with(x=whole.x[numbers]), *split, *shared)
+
+
+def _part_products(
+    part: Kernel, numbers: Array, right: Array, left: Array, axis: str
+) -> tuple[Array, Array]:
+    """`_products` for one device's rows. It gathers the rows of `right` a piece at a time."""
+
+    @jax.checkpoint
+    def add(direct: Array, own: tuple[Array, Array]) -> tuple[Array, Array]:
+        columns, block = (jax.lax.all_gather(each, axis, tiled=True) for each in own)
+        more, adjoint = part._with(x2=part._right[columns])._products(block, left)
+        if not left.shape[1]:
+            return direct + more, adjoint[: len(own[0])]
+        return direct + more, jax.lax.psum_scatter(adjoint, axis, tiled=True)
+
+    zeros = jnp.zeros((len(left), right.shape[1]), jnp.result_type(part.dtype, right, left))
+    direct, adjoint = jax.lax.scan(add, zeros, (_tiles(numbers, "edge"), _tiles(right, "constant")))
+    return direct, jax.lax.collapse(adjoint, 0, 2)[: len(right)]
 
 
 def _tiles(array: Array, padding: str) -> Array:

@@ -13,11 +13,12 @@ import numpy as np
 from jax import Array
 
 from jaxspec import operators
-from jaxspec.operators.algebra import Product, if_hermitian
+from jaxspec.operators.algebra import Product
 from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
 from jaxspec.operators.dense import Dense
 from jaxspec.operators.diagonal import Diagonal
 from jaxspec.operators.preconditioners import log_product
+from jaxspec.operators.trial import if_hermitian
 
 # Factors up to this size are diagonalized for the preconditioner.
 _DIAGONALIZED = 2048

@@ -9,7 +9,7 @@ import scipy.spatial
 from jax import Array
 
 from jaxspec.operators.base import AbstractOperator, Preconditioner
-from jaxspec.operators.inverse_factors import RowSparse, _entries, _last_rows
+from jaxspec.operators.inverse_factors import RowSparse, look_up, whitening_rows
 from jaxspec.operators.preconditioners import log_product
 
 
@@ -40,7 +40,7 @@ def whitened_by_neighbors(operator: AbstractOperator, windows: Array) -> Precond
 
     def whiten(window: Array) -> Array:
         rows = jnp.maximum(window, 0)
-        return _last_rows(_entries(operator, rows[:, None], rows[None, :]), window >= 0, 1)[0]
+        return whitening_rows(look_up(operator, rows[:, None], rows[None, :]), window >= 0, 1)[0]
 
     weights = jax.lax.map(whiten, windows, batch_size=256).T
     factor = RowSparse(weights, jnp.maximum(windows, 0).T)

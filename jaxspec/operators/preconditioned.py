@@ -5,11 +5,11 @@ from __future__ import annotations
 import jax
 from jax import Array
 
-from jaxspec.operators.algebra import Wrapper
-from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
+from jaxspec.operators.algebra import Annotated
+from jaxspec.operators.base import AbstractOperator, Preconditioner
 
 
-class Preconditioned(Wrapper):
+class Preconditioned(Annotated):
     """A Hermitian A, staged now, that offers `preconditioner` in place of its own.
 
     Use it inside `jit`, where several verbs take one matrix, or where a model knows a better
@@ -28,29 +28,8 @@ class Preconditioned(Wrapper):
 
     rmatmat = matmat
 
-    def to_dense(self) -> Array:
-        return self.operator.to_dense()
-
-    def diagonal(self) -> Array | None:
-        return self.operator.diagonal()
-
-    def entries_at(self, rows: Array, cols: Array) -> Array | None:
-        return self.operator.entries_at(rows, cols)
-
-    def radii(self) -> Array | None:
-        return self.operator.radii()
-
-    def squares(self, weights: Array) -> Array | None:
-        return self.operator.squares(weights)
-
-    def bounds(self) -> Interval:
-        return self.operator.bounds()
-
     def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
         return self.given if shift is None else self.operator.preconditioner(key, shift)
-
-    def rescaled(self, scaling: Array) -> AbstractOperator:
-        return self.operator.rescaled(scaling)
 
     def staged(self) -> AbstractOperator:
         return self.products

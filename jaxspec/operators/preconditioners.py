@@ -12,7 +12,13 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxspec.operators.algebra import Wrapper
-from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner, matmul
+from jaxspec.operators.base import (
+    AbstractOperator,
+    Interval,
+    Preconditioner,
+    adjoint_matmul,
+    matmul,
+)
 from jaxspec.operators.diagonal import Diagonal, Rescaled
 from jaxspec.operators.sandwich import Sandwich
 
@@ -139,7 +145,7 @@ class LowRankUpdate(AbstractOperator):
         return self.left.dtype
 
     def matmat(self, block: Array) -> Array:
-        return block + matmul(self.left, matmul(block.T.conj(), self.right).T.conj())
+        return block + matmul(self.left, adjoint_matmul(self.right, block))
 
     def rmatmat(self, block: Array) -> Array:
         return LowRankUpdate(self.right, self.left).matmat(block)

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array
 
 from jaxspec import operators
-from jaxspec.operators.algebra import if_hermitian
 from jaxspec.operators.base import AbstractOperator, Interval
+from jaxspec.operators.trial import if_hermitian
 
 
 class Submatrix(AbstractOperator):

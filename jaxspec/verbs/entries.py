@@ -13,13 +13,13 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec import functions
+from jaxspec.devices import compiled
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods import derivatives, exact
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.chebyshev import entries as probing
 from jaxspec.methods.checks import as_square
-from jaxspec.methods.devices import compiled
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
 from jaxspec.operators import AbstractOperator
 from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key

@@ -12,15 +12,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxspec import functions
-from jaxspec.methods import conjugate_gradients
-from jaxspec.methods.base import AbstractMethod
+from jaxspec.devices import compiled
+from jaxspec.methods import conjugate_gradients, derivatives
+from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.chebyshev import Chebyshev
-from jaxspec.methods.chebyshev.recurrence import inner
 from jaxspec.methods.checks import as_square
 from jaxspec.methods.conjugate_gradients import System, Target
-from jaxspec.methods.devices import compiled
+from jaxspec.methods.derivatives import constant
 from jaxspec.methods.status import Status, combined
 from jaxspec.operators import AbstractOperator, Preconditioned
+from jaxspec.operators.base import inner
 from jaxspec.verbs import products
 from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
 from jaxspec.verbs.products import Columns
@@ -68,13 +69,29 @@ def from_covariance(method: Any, K: AbstractOperator, y: Array, key: Array) -> t
         preconditioner = products.preconditioner_for(method, K, setup_key)
         if isinstance(method, Chebyshev) and method.setup is None:
             K = Preconditioned(K, preconditioner)
+        determinant, guess = _determinant(method, K, columns.block, key)
         system = products.system_for(method, K, inspection_key, preconditioner)
-        forms, status = _inverse_forms(system, columns.block)
+        forms, status = _inverse_forms(system._replace(guess=guess), columns.block)
     else:
+        determinant = estimate(functions.log, K, key=key, method=method)
         solution, status = products.exactly(functions.inverse, K, columns.block)
         forms = inner(columns.block, solution)
-    determinant = estimate(functions.log, K, key=key, method=method)
     return _density(y, columns, forms, determinant.value, combined(determinant.status, status))
+
+
+def _determinant(
+    method: Any, K: AbstractOperator, block: Array, key: Array
+) -> tuple[Estimate, Array | None]:
+    """log det K, and a start for the solve if it can share the products at little cost."""
+    if not (isinstance(method, Chebyshev) and K.is_dense):
+        return estimate(functions.log, K, key=key, method=method), None
+
+    def shared(method: Chebyshev, *arguments: Any) -> tuple[Array, Any]:
+        result, guess = method.logdet_and_guess(*arguments)
+        return result.value, constant((result, guess))
+
+    value, (result, guess) = derivatives.scalar(shared, method, K, constant(block), key)
+    return eqx.tree_at(lambda result: result.value, result, value), guess
 
 
 def _density(

@@ -17,18 +17,17 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec import functions
+from jaxspec.devices import compiled
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods import conjugate_gradients, exact
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.chebyshev import Chebyshev, products
-from jaxspec.methods.chebyshev.recurrence import inner
 from jaxspec.methods.checks import as_square
 from jaxspec.methods.conjugate_gradients import System, Target
 from jaxspec.methods.derivatives import constant
-from jaxspec.methods.devices import compiled
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
 from jaxspec.operators import AbstractOperator, Preconditioner
-from jaxspec.operators.base import matmul
+from jaxspec.operators.base import inner, matmul, normalized
 from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
 
 
@@ -124,10 +123,9 @@ class Columns(NamedTuple):
         block = vectors if vectors.ndim == 2 else vectors[:, None]
         is_split = block.dtype != operator.dtype
         block = jnp.hstack([block.real, block.imag]) if is_split else block
-        sizes = jnp.max(abs(constant(block)), axis=0, initial=0)
         status = first_failure((~jnp.isfinite(constant(block)).all(), Status.bad_vector))
-        sizes = jnp.where(sizes > 0, sizes, 1)
-        return cls(block / sizes[None, :], sizes, status, vectors.shape, is_split)
+        block, sizes = normalized(block)
+        return cls(block, sizes[0], status, vectors.shape, is_split)
 
     def linear(self, images: Array) -> Array:
         """The results for the vectors, from those of a linear map on the columns."""

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxspec import functions
 from jaxspec.degree import Fixed
+from jaxspec.devices import compiled
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.chebyshev import Chebyshev
@@ -22,7 +23,6 @@ from jaxspec.methods.chebyshev.measure import SHORT
 from jaxspec.methods.chebyshev.recording import Request, record
 from jaxspec.methods.checks import as_square
 from jaxspec.methods.derivatives import constant
-from jaxspec.methods.devices import compiled
 from jaxspec.methods.gibbs import log_partition
 from jaxspec.methods.interval import Knowledge
 from jaxspec.methods.measure import PLOT_DEGREE, AbstractMeasure, Eigenvalues

@@ -21,9 +21,9 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec import functions
+from jaxspec.devices import compiled
 from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.checks import as_square
-from jaxspec.methods.devices import compiled
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
 from jaxspec.methods.tolerance import Problem, Tolerance, once, until
 from jaxspec.operators import AbstractOperator, Gram, Interval, as_operator

@@ -91,7 +91,7 @@ class Scattered(AbstractLayout):
     def sensitivities(self, kernel_at: Callable[[Array], Any], at: Array, vector: Array) -> Array:
         # Reverse mode on each row takes one pass over K, where forward mode takes one a parameter.
         def row(at: Array, point: Array) -> Array:
-            return jnp.sum(jax.vmap(kernel_at(at), (None, 1))(point, self.points.T) * vector)
+            return jnp.sum(operators.Kernel(kernel_at(at), self.points).row(point) * vector)
 
         rows = min(len(vector), max(_STRIP // len(vector), 1))
         return jax.lax.map(functools.partial(jax.grad(row), at), self.points, batch_size=rows)

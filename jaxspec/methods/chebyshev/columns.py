@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspec.methods.chebyshev.deflation import DEFAULT_COLUMNS, Basis
-from jaxspec.methods.chebyshev.method import Chebyshev
 from jaxspec.operators import AbstractOperator
-from jaxspec.operators.base import matmul
+from jaxspec.operators.base import adjoint_matmul, matmul
 from jaxspec.probes import Colored
+
+if TYPE_CHECKING:
+    from jaxspec.methods.chebyshev.method import Chebyshev
+
+_DEFLATED = 16
+
+
+class Basis(NamedTuple):
+    """Orthonormal columns, or zeros if deflation is not `active`."""
+
+    columns: Array
+    active: Array
 
 
 class Columns(NamedTuple):
@@ -27,8 +37,12 @@ class Columns(NamedTuple):
         rows, setup = operator.shape[0], method.setup
         scheme = method.probes if setup is None else method.scheme(setup.purpose)
         colors = scheme.coloring(operator.colors, rows) if setup is None else setup.colors
-        probes = scheme.resolve(rows, colors)
-        automatic = 0 if probes.is_plain else DEFAULT_COLUMNS
+        return cls.around(scheme.resolve(rows, colors), method, rows, deflates=True)
+
+    @classmethod
+    def around(cls, probes: Colored, method: Chebyshev, rows: int, deflates: bool) -> Columns:
+        """These probes, with room for a basis if `method` asks for one or f usually `deflates`."""
+        automatic = _DEFLATED if deflates and not probes.is_plain else 0
         deflated = automatic if method.deflate is None else method.deflate
         deflated = 0 if probes.is_exact(rows) else min(deflated, rows)
         return cls(probes, deflated, min(method.chunk or probes.size, probes.size))
@@ -57,7 +71,7 @@ class Columns(NamedTuple):
 
         def projected() -> Array:
             block = draw()
-            return block - matmul(basis.columns, matmul(basis.columns.T.conj(), block))
+            return block - matmul(basis.columns, adjoint_matmul(basis.columns, block))
 
         def of_basis() -> Array:
             padded = jnp.pad(basis.columns, ((0, 0), (0, -self.deflated % self.width)))

@@ -5,31 +5,40 @@ The first part needs no probes, so Q should span the few eigenvectors that make 
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods import bounds
+from jaxspec.methods.chebyshev.columns import Basis, Columns
+from jaxspec.methods.chebyshev.frame import Frame
 from jaxspec.methods.chebyshev.polynomial import polynomial
 from jaxspec.methods.chebyshev.recurrence import Mapped
 from jaxspec.methods.chebyshev.truncation import Plan
 from jaxspec.methods.interval import Enclosure
-
-DEFAULT_COLUMNS = 16
+from jaxspec.methods.status import Status
 
 # Deflation triples the cost, which pays when about this many eigenvalues carry the variance.
 _FEW = 24
 _PASSES = 2
 
 
-class Basis(NamedTuple):
-    """Orthonormal columns, or zeros if deflation is not `active`."""
-
-    columns: Array
-    active: Array
+def dominant(
+    posed: Frame,
+    plan: Plan,
+    columns: Columns,
+    forced: bool,
+    key: Array,
+    previous: Basis | None = None,
+) -> tuple[Basis, Array]:
+    """The basis if it is `forced` or would pay, and the block products spent on it."""
+    operator = posed.mapped.operator
+    dominated, bulk = dominance(posed.f, posed.enclosure, operator.shape[0])
+    active = (dominated | forced) & (posed.status == Status.ok)
+    like = jax.ShapeDtypeStruct((operator.shape[0], columns.deflated), operator.dtype)
+    start = starting_block(key, like, previous, active)
+    return find(posed.mapped, plan, bulk, start, active, columns.width)
 
 
 def dominance(f: SpectralFunction, enclosure: Enclosure, rows: int) -> tuple[Array, Array]:

@@ -24,7 +24,7 @@ from jaxspec import functions
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.chebyshev import deflation, truncation
 from jaxspec.methods.chebyshev.coefficients import Series, expand
-from jaxspec.methods.chebyshev.columns import Columns
+from jaxspec.methods.chebyshev.columns import Basis, Columns
 from jaxspec.methods.chebyshev.frame import Frame, frame
 from jaxspec.methods.chebyshev.method import Chebyshev
 from jaxspec.methods.chebyshev.polynomial import polynomial
@@ -200,7 +200,7 @@ def _basis(
     dominated: Array,
     bulk: Array,
     key: Array,
-) -> deflation.Basis | None:
+) -> Basis | None:
     """The dominant eigenvectors, from about as many passes of the filter as it has factors."""
     if not columns.deflated:
         return None
@@ -212,7 +212,7 @@ def _basis(
         return deflation.find(mapped, chosen.plan, bulk, start, active, columns.width)[0].columns
 
     start = deflation.starting_block(key, like, None, active)
-    return deflation.Basis(lax.fori_loop(0, (chosen.factors + 1) // 2, refine, start), active)
+    return Basis(lax.fori_loop(0, (chosen.factors + 1) // 2, refine, start), active)
 
 
 def _accumulate(
@@ -220,7 +220,7 @@ def _accumulate(
     chosen: _Filter,
     most_factors: int,
     columns: Columns,
-    basis: deflation.Basis | None,
+    basis: Basis | None,
     add: Callable[[Array, Array, Array, Array], Array],
     start: Array,
     key: Array,

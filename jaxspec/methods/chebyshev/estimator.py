@@ -11,12 +11,13 @@ from jax import Array, lax
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import Estimate, error_bar
 from jaxspec.methods.chebyshev import control, deflation, squaring, trace, truncation
-from jaxspec.methods.chebyshev.frame import Frame, frame
+from jaxspec.methods.chebyshev.columns import Basis, Columns
+from jaxspec.methods.chebyshev.frame import frame
 from jaxspec.methods.chebyshev.setup import Setup, conditioned, purpose
 from jaxspec.methods.derivatives import constant
+from jaxspec.methods.passenger import Passenger
 from jaxspec.methods.status import Status
 from jaxspec.operators import AbstractOperator, Preconditioner
-from jaxspec.probes import Colored
 
 if TYPE_CHECKING:
     from jaxspec.methods.chebyshev.method import Chebyshev
@@ -37,8 +38,9 @@ def run(
     key: Array,
     choices: Choices,
     preparing: bool,
-) -> tuple[Estimate, Setup]:
-    """The estimate, and the set-up that it leaves behind.
+    passenger: Passenger | None = None,
+) -> tuple[Estimate, Setup, Passenger | None]:
+    """The estimate, the set-up that it leaves behind, and the passenger of its products.
 
     While `preparing`, the method's own set-up serves only as a warm start.
     """
@@ -46,7 +48,7 @@ def run(
     setup = None if preparing else method.setup
     frame_key, degree_key, basis_key, probe_key = jax.random.split(jax.random.fold_in(key, 1), 4)
     known = method.knowledge(constant(A), preconditioner, setup)._replace(roomy=preparing)
-    posed = frame(f, conditioned(A, preconditioner), frame_key, known, method.size)
+    posed = frame(f, conditioned(A, preconditioner), frame_key, known, method.size, passenger)
     interval, runs = posed.enclosure.interval, posed.status == Status.ok
     on_hint = setup is not None and jnp.all(jnp.stack(interval) == jnp.stack(setup.hint))
     least = jnp.where(on_hint, 0 if setup is None else setup.sure, 0).astype(jnp.int32)
@@ -60,18 +62,25 @@ def run(
         scaling = preconditioner.factor.diagonal()
 
     probes = method.scheme(purpose(f)).resolve(rows, choices.colors)
-    basis, filtering = _basis(method, constant(posed), plan, probes, basis_key, preparing)
-    columns, deflating = (None, jnp.asarray(False)) if basis is None else basis
-    if columns is not None and scaling is not None:
-        rescaled = scaling[:, None] * columns
-        columns = lax.cond(deflating, deflation.orthonormal, jnp.zeros_like, rescaled)
-    root = None
+    columns = Columns.around(probes, method, rows, deflates=not f.is_log)
+    basis, filtering = None if method.setup is None else method.setup.basis, 0
+    if columns.deflated and setup is None:
+        forced = method.deflate is not None
+        basis, filtering = deflation.dominant(
+            constant(posed), plan, columns, forced, basis_key, basis
+        )
+    used, deflating, root = basis, jnp.asarray(basis is not None and basis.active), None
+    if basis is not None and scaling is not None:
+        rescaled = scaling[:, None] * basis.columns
+        used = Basis(
+            lax.cond(deflating, deflation.orthonormal, jnp.zeros_like, rescaled), deflating
+        )
     if method.degree is None and basis is not None and squaring.may_help(f, A):
         posed, root = squaring.squared(posed, deflating)
         plan = truncation.plan(posed.series, None, degree_key, least * ~deflating, runs)
-    chunk, axis = method.chunk or probes.size, method.probe_axis
-    sampler = trace.Sampler(probes, probe_key, columns, deflating, scaling, root, chunk, axis)
+    sampler = trace.Sampler(columns, probe_key, used, scaling, root, method.probe_axis)
     samples = trace.sample(posed, plan, sampler)
+    sure, reached, escape, passenger = samples.run
 
     beta, means = jnp.zeros((3, probes.repeats), A.real_dtype), jnp.zeros(3, A.real_dtype)
     # β is stored relative to the size of the series, so that it suits any multiple of f.
@@ -86,45 +95,25 @@ def run(
             beta = jnp.where(deflating, 0, beta)
     value, noise, freedom = trace.average(samples, probes, beta, means)
     correction, cut = trace.truncation(posed, plan, samples)
-    rounding = trace.round_off(posed, plan, samples, beta) + jnp.finfo(cut.dtype).eps * abs(offset)
+    weights, mass = plan.coefficients * plan.multipliers(sure, reached), samples.traces[0]
+    movement = constant(posed.mapped.slope) / 2 * posed.movement
+    rounding = trace.round_off(weights, samples.traces, mass, movement)
+    rounding += jnp.finfo(cut.dtype).eps * (
+        abs(offset) + mass * jnp.sum(abs(beta)) / probes.repeats
+    )
     if root is not None:
         rounding += deflating * squaring.round_off(posed, value)
     floor = jnp.hypot(rounding, cut)
     stderr, freedom = error_bar(0 * floor if probes.is_exact(rows) else noise, freedom, floor)
 
-    sure, reached, escape = samples.run
-    deflated = 0 if columns is None else columns.shape[1]
     steps = reached // 2 + (0 if root is None else root.degree)
-    products = steps * (probes.size + deflating * deflated) + filtering * deflated
-    matvecs = (posed.enclosure.search.steps + products).astype(jnp.int32)
+    products = steps * (probes.size + deflating * columns.deflated) + filtering * columns.deflated
+    matvecs = (posed.enclosure.search.matvecs + products).astype(jnp.int32)
     status, count = posed.status_after(escape), jnp.int32(probes.size)
     value += correction + offset
     result = Estimate(value, stderr, status, interval, reached, count, matvecs, freedom, floor)
     # The margin keeps other keys and nearby matrices from choosing a degree of their own.
     sure = (sure + sure // 6) // truncation.GROUP * truncation.GROUP
     found = (basis, posed.enclosure.certain, interval, sure, beta.mean(axis=1) / unit)
-    return result, Setup(A, preconditioner, choices.colors, *found, purpose(f), choices.strong)
-
-
-def _basis(
-    method: Chebyshev,
-    posed: Frame,
-    plan: truncation.Plan,
-    probes: Colored,
-    key: Array,
-    preparing: bool,
-) -> tuple[deflation.Basis | None, Array]:
-    """The deflation basis, and the block products spent on it."""
-    operator, none = posed.mapped.operator, jnp.int32(0)
-    rows, previous = operator.shape[0], None if method.setup is None else method.setup.basis
-    automatic = 0 if probes.is_plain or posed.f.is_log else deflation.DEFAULT_COLUMNS
-    width = min(automatic if method.deflate is None else method.deflate, rows)
-    if width == 0 or probes.is_exact(rows):
-        return None, none
-    if previous is not None and not preparing:
-        return previous, none
-    dominated, bulk = deflation.dominance(posed.f, posed.enclosure, rows)
-    active = (dominated | (method.deflate is not None)) & (posed.status == Status.ok)
-    like = jax.ShapeDtypeStruct((rows, width), operator.dtype)
-    start = deflation.starting_block(key, like, previous, active)
-    return deflation.find(posed.mapped, plan, bulk, start, active, method.chunk or width)
+    setup = Setup(A, preconditioner, choices.colors, *found, purpose(f), choices.strong)
+    return result, setup, passenger

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxspec.functions import SpectralFunction
@@ -13,6 +14,7 @@ from jaxspec.methods.chebyshev.recurrence import Mapped
 from jaxspec.methods.checks import Inspection, inspect
 from jaxspec.methods.derivatives import constant
 from jaxspec.methods.interval import Enclosure, Knowledge, enclose
+from jaxspec.methods.passenger import Passenger
 from jaxspec.methods.status import Status, combined, first_failure
 from jaxspec.operators import AbstractOperator
 
@@ -34,6 +36,12 @@ class Frame(NamedTuple):
         """The relative error of a product."""
         return self.inspection.rounding(self.enclosure.interval)
 
+    @property
+    def movement(self) -> Array:
+        """How far rounding A may have moved its eigenvalues."""
+        size, rows = jnp.max(abs(jnp.stack(self.enclosure.interval))), self.operator.shape[0]
+        return jnp.finfo(size.dtype).eps * size / 2 + self.inspection.noise / rows**0.5
+
     def status_after(self, escape: Array) -> Any:
         """The status once the recurrence has, or has not, grown past an end of the interval."""
         interval = self.enclosure.interval
@@ -51,7 +59,12 @@ class Frame(NamedTuple):
 
 
 def frame(
-    f: SpectralFunction, operator: AbstractOperator, key: Array, known: Knowledge, size: int
+    f: SpectralFunction,
+    operator: AbstractOperator,
+    key: Array,
+    known: Knowledge,
+    size: int,
+    passenger: Passenger | None = None,
 ) -> Frame:
     """Check the operator, enclose its spectrum and expand f in `size` terms.
 
@@ -62,7 +75,7 @@ def frame(
     staged = operator.staged()
     inspection = inspect(constant(staged), inspection_key)
     enclosure = enclose(
-        constant(f), constant(staged), search_key, constant(known), inspection, size
+        constant(f), constant(staged), search_key, constant(known), inspection, size, passenger
     )
     interval = enclosure.interval
     f = f.below(interval.upper)

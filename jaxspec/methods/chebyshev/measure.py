@@ -10,7 +10,6 @@ from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import Estimate, error_bar
 from jaxspec.methods.chebyshev import control, trace
 from jaxspec.methods.chebyshev.coefficients import expand
-from jaxspec.methods.chebyshev.moments import Run
 from jaxspec.methods.derivatives import constant
 from jaxspec.methods.measure import PLOT_DEGREE, AbstractMeasure
 from jaxspec.methods.status import Status, combined, first_failure
@@ -48,13 +47,14 @@ class Moments(AbstractMeasure):
         )
 
     def _estimate(self, f: SpectralFunction, size: int) -> Estimate:
-        interval, degree, matvecs, _, status = self.record
+        interval, degree, matvecs, movement, status = self.record
         series = expand(f.below(interval.upper), interval, size)
         weights = jnp.where(jnp.arange(size) <= degree, series.coefficients, 0)
         value, noise, freedom = self._average(weights)
         traces = lax.stop_gradient(self._traces()[:size])
         cut = _truncation(series.magnitudes, series.rough, traces, degree)
-        rounding = self._round_off(lax.stop_gradient(weights), traces)
+        movement *= 2 / (interval.upper - interval.lower)
+        rounding = trace.round_off(lax.stop_gradient(weights), traces, self.mass, movement)
 
         domain = constant(f).support(value.dtype)
         outside = (interval.lower < domain.lower) | (interval.upper > domain.upper)
@@ -75,23 +75,13 @@ class Moments(AbstractMeasure):
         moments, degree = self.moments[: len(weights)], self.record.degree
         seen_terms = jnp.where(jnp.arange(len(weights)) <= degree - 2, weights, 0)
         correlations = matmul(*constant((control.products_with_low_degrees(seen_terms), moments)))
-        run = Run(degree, degree, 0 * degree)
         sums = matmul(weights, moments)
-        samples = trace.Samples(sums, moments[:5], correlations, self._traces(), run)
+        samples = trace.Samples(sums, moments[:5], correlations, self._traces(), None)
         beta = jnp.zeros((3, self.probes.repeats), weights.dtype)
         if self.known is not None:
             beta = trace.fitted_weights(samples, self.probes, self.known)
         value, noise, freedom = trace.average(samples, self.probes, beta, self.means)
         return value, jnp.zeros_like(noise) if self.probes.is_exact(self.rows) else noise, freedom
-
-    def _round_off(self, weights: Array, traces: Array) -> Array:
-        """ε in each term of each moment, and the change of the sum as the eigenvalues move."""
-        lower, upper = self.record.interval
-        second_kind = 2 * lax.cumsum(traces.at[0].multiply(0.5).reshape(-1, 2)).ravel()
-        degrees = jnp.arange(1, len(weights), dtype=weights.dtype)
-        slope = jnp.sum(degrees * weights[1:] * second_kind[:-1])
-        sums = jnp.finfo(weights.dtype).eps * self.mass * jnp.sum(abs(weights))
-        return jnp.hypot(sums, 2 * self.record.movement / (upper - lower) * slope)
 
     def between(self, lower: Array, upper: Array) -> Array:
         """With x = cos θ, the mass above x is (μ₀ θ + 2 Σ g_j μ_j sin(jθ) / j) / π."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -15,16 +16,18 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec.degree import AbstractLaw
-from jaxspec.functions import SpectralFunction, as_function
+from jaxspec.devices import compiled
+from jaxspec.functions import SpectralFunction, as_function, log
 from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.chebyshev import truncation
 from jaxspec.methods.chebyshev.estimator import Choices, run
 from jaxspec.methods.chebyshev.setup import Setup, conditioned, purpose
 from jaxspec.methods.checks import as_key, as_square
 from jaxspec.methods.derivatives import constant
-from jaxspec.methods.devices import compiled
 from jaxspec.methods.interval import Knowledge
+from jaxspec.methods.passenger import Passenger
 from jaxspec.operators import AbstractOperator, Interval, Preconditioner, jacobi
+from jaxspec.operators.base import normalized
 from jaxspec.probes import Budget, Colored, positive_integer
 
 _LARGEST_MAX_DEGREE = 2**22
@@ -86,13 +89,22 @@ class Chebyshev(AbstractMethod):
             raise ValueError(f"max_degree is from 32 to {_LARGEST_MAX_DEGREE}, not {max_degree}.")
 
     def estimate(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Estimate:
-        if self.setup is not None:
-            self.setup.check(f, operator)
-            choices = Choices(self.setup.preconditioner, self.setup.colors, self.setup.strong)
-        else:
-            colors = self.scheme(purpose(f)).coloring(operator.colors, operator.shape[0])
-            choices = self._choose(f, constant(operator), key, colors, strong=False)
-        return run(self, f, operator, key, constant(choices), preparing=False)[0]
+        return run(self, f, operator, key, self._choices(f, operator, key), preparing=False)[0]
+
+    def logdet_and_guess(
+        self, operator: AbstractOperator, block: Array, key: Array
+    ) -> tuple[Estimate, Array]:
+        """The estimate of log det A, and a guess at each column of A⁻¹ `block`, up to a factor.
+
+        The guess takes no products of its own: it rides along with the bounds and the probes.
+        """
+        choices = self._choices(log, operator, key)
+        factor = None if choices.preconditioner is None else choices.preconditioner.factor
+        block = constant(block if factor is None else factor.matmat(block))
+        passenger = Passenger.boarding(normalized(block)[0])
+        result, _, passenger = run(self, log, operator, key, choices, False, passenger)
+        guess = cast(Passenger, passenger).solution
+        return result, guess if factor is None else factor.rmatmat(guess)
 
     def prepare(self, f: Callable[[Array], Array], A: Any, *, key: Array) -> Chebyshev:
         """This method with its set-up done for f and A, so that a loop pays for it once.
@@ -108,13 +120,16 @@ class Chebyshev(AbstractMethod):
     def _prepared(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Chebyshev:
         if self.setup is not None:
             self.setup.check(f, operator)
-            _, setup = _pilot(self, f, operator, key, self.setup.colors, self.setup.strong)
+            strong = _strong_preconditioner(operator) if self.setup.strong else None
+            _, setup = _pilot(self, f, operator, key, self.setup.colors, strong)
         else:
             colors = self.scheme(purpose(f)).coloring(operator.fitted_colors, operator.shape[0])
-            cost, setup = _pilot(self, f, operator, key, colors, False)
+            cost, setup = _pilot(self, f, operator, key, colors, None)
             can_compare = not isinstance(cost, Tracer)
             if can_compare and f.is_log and setup.preconditioner is not None:
                 setup = self._stronger(f, operator, key, cost) or setup
+        # The matrix does not pass through the compiled trial, which would copy and replicate it.
+        setup = dataclasses.replace(setup, reference=operator)
         return eqx.tree_at(lambda method: method.setup, self, setup, is_leaf=lambda x: x is None)
 
     def _stronger(
@@ -127,7 +142,7 @@ class Chebyshev(AbstractMethod):
         colors = self.scheme(purpose(f)).coloring(
             conditioned(operator, strong).fitted_colors, operator.shape[0]
         )
-        other_cost, setup = _pilot(self, f, operator, key, colors, True)
+        other_cost, setup = _pilot(self, f, operator, key, colors, strong)
         return setup if other_cost < cost - 0.2 else None
 
     def scheme(self, use: tuple[bool, bool]) -> Colored | Budget:
@@ -159,8 +174,17 @@ class Chebyshev(AbstractMethod):
             return known
         return known._replace(proved=known.proved.intersect(setup.bounds(A)), hint=setup.hint)
 
+    def _choices(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Choices:
+        if self.setup is not None:
+            self.setup.check(f, operator)
+            return constant(
+                Choices(self.setup.preconditioner, self.setup.colors, self.setup.strong)
+            )
+        colors = self.scheme(purpose(f)).coloring(operator.colors, operator.shape[0])
+        return constant(self._choose(f, constant(operator), key, colors))
+
     def _choose(
-        self, f: SpectralFunction, operator: AbstractOperator, key: Array, colors: Any, strong: bool
+        self, f: SpectralFunction, operator: AbstractOperator, key: Array, colors: Any
     ) -> Choices:
         preconditioner = None
         # Given bounds speak of A itself, and could not be checked on W A Wᴴ.
@@ -168,9 +192,8 @@ class Chebyshev(AbstractMethod):
             if f.is_inverse:
                 preconditioner = jacobi(operator)
             elif f.is_log:
-                stronger = operator.strong_preconditioner() if strong else None
-                preconditioner = stronger or operator.preconditioner(jax.random.fold_in(key, 0))
-        return Choices(preconditioner, colors, strong)
+                preconditioner = operator.preconditioner(jax.random.fold_in(key, 0))
+        return Choices(preconditioner, colors, False)
 
 
 @compiled
@@ -180,19 +203,22 @@ def _pilot(
     operator: AbstractOperator,
     key: Array,
     colors: Array | None,
-    strong: bool,
+    strong: Preconditioner | None,
 ) -> tuple[Array, Setup]:
-    """A set-up from one trial estimate, and the logarithm of its work × variance."""
+    """A set-up from one trial estimate, and the logarithm of its work × variance.
+
+    It uses the `strong` preconditioner if there is one, and otherwise the operator's usual one.
+    """
     # A caller may well use this key again, and the set-up must not depend on those probes.
     key = jax.random.fold_in(key, 2)
-    choices = method._choose(f, operator, key, colors, strong)
-    result, setup = run(method, f, operator, key, choices, preparing=True)
+    choices = Choices(strong, colors, True) if strong else method._choose(f, operator, key, colors)
+    result, setup, _ = run(method, f, operator, key, choices, preparing=True)
     factor = () if choices.preconditioner is None else choices.preconditioner.factor
     # A product with W A Wᴴ reads the entries of W twice, and passes over a few blocks.
-    work = _entries(operator) + (2 * _entries(factor) + 8 * operator.shape[0]) * strong
+    work = _entries(operator) + (2 * _entries(factor) + 8 * operator.shape[0]) * choices.strong
     work += 8 * operator.shape[0]
     cost = jnp.log(float(work) * result.degree) + 2 * jnp.log(result.stderr)
-    return jnp.where(result.ok, cost, jnp.inf), setup
+    return jnp.where(result.ok, cost, jnp.inf), dataclasses.replace(setup, reference=None)
 
 
 @compiled

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspec.methods.chebyshev.adjoint import pull_back
-from jaxspec.methods.chebyshev.recurrence import End, Mapped, inner, sweep
+from jaxspec.methods.chebyshev.recurrence import End, Mapped, sweep
 from jaxspec.methods.chebyshev.truncation import GROUP, UNDECIDED, WATCHED, Plan, Watch
 from jaxspec.methods.derivatives import with_adjoint
+from jaxspec.methods.passenger import Passenger
 from jaxspec.operators import AbstractOperator
+from jaxspec.operators.base import inner
 
 
 class Run(NamedTuple):
@@ -25,17 +27,24 @@ class Run(NamedTuple):
     """The last degree computed."""
     escape: Array
     """−1 or +1 if the spectrum proved to reach past that end of the interval, else 0."""
+    passenger: Passenger | None = None
 
 
 def moments(
-    mapped: Mapped, block: Array, plan: Plan, rounding: Array, repeats: int = 1, probes: int = 1
+    mapped: Mapped,
+    block: Array,
+    plan: Plan,
+    rounding: Array,
+    repeats: int = 1,
+    probes: int = 1,
+    passenger: Passenger | None = None,
 ) -> tuple[Array, Run]:
     """μ_j for each column, of shape (degrees, columns), and zero past the degree reached.
 
     `rounding` is the relative error of a product. An undecided plan also needs the number of
     `probes` in all, and of `repeats` of each color. `jax.grad` reaches the operator and the block.
     """
-    constants = (mapped._replace(operator=None), plan, rounding, repeats, probes)
+    constants = (mapped._replace(operator=None), plan, rounding, repeats, probes, passenger)
     products, run = with_adjoint(_forward, _backward, (mapped.operator, block), *constants)
     degrees = jnp.arange(len(products))[:, None]
     doubled = 2 * products - jnp.where(degrees % 2 == 0, products[:1], products[1:2])
@@ -49,6 +58,7 @@ def _forward(
     rounding: Array,
     repeats: int,
     probes: int,
+    passenger: Passenger | None,
 ) -> tuple[tuple[Array, Run], End]:
     """Re w_{⌈j/2⌉}ᴴ w_{⌊j/2⌋} for each j."""
     operator, block = inputs
@@ -81,10 +91,10 @@ def _forward(
     products = jnp.zeros((len(plan.envelope), len(norms)), norms.dtype).at[0].set(norms)
     watched = lax.stop_gradient(norms[:WATCHED]) / unit
     state = (products, watched, Watch.start(watched), Run(plan.sure, jnp.int32(0), jnp.int32(0)))
-    (products, _, _, run), end = sweep(
-        mapped._replace(operator=operator), block, observe, proceed, state
+    (products, _, _, run), end, passenger = sweep(
+        mapped._replace(operator=operator), block, observe, proceed, state, passenger
     )
-    return (products, run), end
+    return (products, run._replace(passenger=passenger)), end
 
 
 def _backward(

@@ -26,7 +26,8 @@ def _forward(inputs: tuple, mapped: Mapped, degree: Array) -> tuple[Array, End]:
         return total + coefficients[index + 1] * following, jnp.zeros_like(mapped.slope)
 
     mapped = mapped._replace(operator=operator)
-    return sweep(mapped, block, observe, lambda _, steps: steps < degree, coefficients[0] * block)
+    first = coefficients[0] * block
+    return sweep(mapped, block, observe, lambda _, steps: steps < degree, first)[:2]
 
 
 def _backward(
@@ -44,5 +45,5 @@ def _backward(
     overlaps = None
     if moving[1]:
         first = jnp.zeros_like(coefficients).at[0].set(jnp.sum(cotangent * block).real)
-        overlaps, _ = sweep(mapped, block, observe, lambda _, steps: steps < degree, first)
+        overlaps = sweep(mapped, block, observe, lambda _, steps: steps < degree, first)[0]
     return leaves, overlaps, start

@@ -21,11 +21,10 @@ from jaxspec.methods.chebyshev.frame import Frame, frame
 from jaxspec.methods.chebyshev.method import Chebyshev
 from jaxspec.methods.chebyshev.moments import moments
 from jaxspec.methods.chebyshev.polynomial import polynomial
-from jaxspec.methods.chebyshev.recurrence import inner
 from jaxspec.methods.derivatives import constant
 from jaxspec.methods.status import Status, combined, first_failure
 from jaxspec.operators import AbstractOperator
-from jaxspec.operators.base import matmul
+from jaxspec.operators.base import inner, matmul
 
 # The relative size of the part of the series that is left to chance.
 _RANDOM_SHARE = 1e-5

@@ -76,19 +76,13 @@ def _run(
     forced: bool,
     key: Array,
 ) -> tuple[Array, tuple[Array, Record]]:
-    keys, rows = jax.random.split(key, 4), operator.shape[0]
+    keys = jax.random.split(key, 4)
     posed = frame(request.f, operator, keys[0], request.known, request.size)
     posed = posed._replace(status=combined(request.status, posed.status))
     plan = _plan(posed, request.degree, keys[1])
     basis, filtering = None, 0
     if columns.deflated and (forced or not request.known.final):
-        dominated, bulk = deflation.dominance(posed.f, posed.enclosure, rows)
-        active = (dominated | forced) & (posed.status == Status.ok)
-        like = jax.ShapeDtypeStruct((rows, columns.deflated), operator.dtype)
-        start = deflation.starting_block(keys[2], like, None, active)
-        basis, filtering = deflation.find(
-            constant(posed.mapped), plan, bulk, start, active, columns.width
-        )
+        basis, filtering = deflation.dominant(constant(posed), plan, columns, forced, keys[2])
     forms = [_forms(observable) for observable in observables]
     every_form = [form for own in forms for form in own]
 
@@ -111,14 +105,12 @@ def _run(
         by_form = iter(parts.reshape(count, columns.blocks, *parts.shape[1:]))
         return jnp.stack([sum(next(by_form) for _ in own) for own in forms])  # pyright: ignore
 
-    interval = posed.enclosure.interval
-    size = jnp.max(abs(jnp.stack(interval)))
     products = runs.reached.sum() // 2 * columns.width + filtering * columns.deflated
     run = Record(
-        interval,
+        posed.enclosure.interval,
         runs.reached[0],
-        (posed.enclosure.search.steps + products).astype(jnp.int32),
-        jnp.finfo(size.dtype).eps * size / 2 + posed.inspection.noise / rows**0.5,
+        (posed.enclosure.search.matvecs + products).astype(jnp.int32),
+        posed.movement,
         posed.status_after(runs.escape[jnp.argmax(runs.escape != 0)]),
     )
     found = jax.vmap(columns.joined)(by_observable(found))

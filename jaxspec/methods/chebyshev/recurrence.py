@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspec.methods.passenger import Passenger, shared_product
 from jaxspec.operators import AbstractOperator, Interval
 
 State = TypeVar("State")
@@ -55,27 +56,23 @@ def sweep(
     observe: Callable[[State, Array, Array, Array], tuple[State, Array]],
     proceed: Callable[[State, Array], Array],
     state: State,
-) -> tuple[State, End]:
+    passenger: Passenger | None = None,
+) -> tuple[State, End, Passenger | None]:
     """Run the recurrence, `STRIDE` steps at a time, for as long as `proceed(state, steps)`.
 
     `observe(state, j, w_j, w_{j+1})` returns the next state, and a scalar computed from w_j.
     """
 
-    def step(carry: tuple[State, End, Array], _: None) -> tuple[tuple[State, End, Array], None]:
-        state, (index, previous, current), after = carry
-        image = mapped.operator.matmat(current)
+    def step(carry: tuple, _: None) -> tuple[tuple, None]:
+        state, (index, previous, current), passenger, after = carry
+        image, passenger = shared_product(mapped.operator, current, passenger)
         following = mapped.step(mapped.gain(index), image, current, previous, after)
         state, after = observe(state, index, current, following)
-        return (state, End(index + 1, current, following), after), None
+        return (state, End(index + 1, current, following), passenger, after), None
 
-    def stride(carry: tuple[State, End]) -> tuple[State, End]:
+    def stride(carry: tuple) -> tuple:
         start = (*carry, jnp.zeros_like(mapped.slope))
-        return lax.scan(step, start, length=STRIDE, unroll=True)[0][:2]
+        return lax.scan(step, start, length=STRIDE, unroll=True)[0][:3]
 
-    start = End(jnp.int32(0), jnp.zeros_like(block), block)
-    return lax.while_loop(lambda carry: proceed(carry[0], carry[1].steps), stride, (state, start))
-
-
-def inner(left: Array, right: Array) -> Array:
-    """Re xᴴy for each pair of columns."""
-    return jnp.sum((left.conj() * right).real, axis=0)
+    start = (state, End(jnp.int32(0), jnp.zeros_like(block), block), passenger)
+    return lax.while_loop(lambda carry: proceed(carry[0], carry[1].steps), stride, start)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxspec.functions import SpectralFunction
-from jaxspec.methods.chebyshev.deflation import Basis
+from jaxspec.methods.chebyshev.columns import Basis
 from jaxspec.operators import AbstractOperator, Interval, Preconditioner
 
 

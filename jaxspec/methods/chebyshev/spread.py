@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
+from jaxspec.devices import count
 from jaxspec.methods.chebyshev.moments import Run
 from jaxspec.methods.chebyshev.truncation import WATCHED
 
@@ -22,12 +23,7 @@ def spread(
 
     Every device also runs the columns that choose the degree, and so chooses the same one.
     """
-    devices = jax.sharding.get_abstract_mesh().shape.get(axis)
-    if devices is None:
-        raise ValueError(
-            f"probe_axis={axis!r} is not an axis of the current mesh. Call the verb inside "
-            f"`with jax.set_mesh(jax.make_mesh((devices,), ({axis!r},))):`."
-        )
+    devices = count(axis)
     width, watched = block.shape[1], lax.stop_gradient(block[:, :WATCHED])
     shared, static = eqx.partition((mapped, watched, rest), eqx.is_array)
 
@@ -45,4 +41,5 @@ def spread(
         check_vma=False,
     )(shared, jnp.pad(block, ((0, 0), (0, -width % devices))))
     escape = runs.escape[jnp.argmax(runs.escape != 0)]
-    return found[:, :width], Run(runs.sure.max(), runs.reached.max(), escape)
+    passenger = jax.tree.map(lambda each: each[0], runs.passenger)
+    return found[:, :width], Run(runs.sure.max(), runs.reached.max(), escape, passenger)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspec.methods.chebyshev import control
+from jaxspec.methods.chebyshev.columns import Basis, Columns
 from jaxspec.methods.chebyshev.frame import Frame
 from jaxspec.methods.chebyshev.moments import Run, moments
 from jaxspec.methods.chebyshev.polynomial import polynomial
@@ -22,16 +23,14 @@ from jaxspec.probes import Colored
 
 
 class Sampler(NamedTuple):
-    """The columns to run: probes, projected off a basis, and then that basis."""
+    """The columns to run, and what is done to them first."""
 
-    probes: Colored
+    columns: Columns
     key: Array
-    basis: Array | None
-    deflating: Array
+    basis: Basis | None
     scaling: Array | None
     """Multiplies the rows of every column, for tr diag(scaling) f(A) diag(scaling)."""
     root: Root | None
-    chunk: int
     axis: str | None
 
 
@@ -46,64 +45,41 @@ class Samples(NamedTuple):
     """vᴴ f(A) T_k(Ã) v for k = 0, 1, 2."""
     traces: Array
     """The estimate of tr T_j(Ã) for each j."""
-    run: Run
+    run: Any
+    """The `Run` of all the blocks together."""
 
 
 def sample(frame: Frame, plan: Plan, sampler: Sampler) -> Samples:
-    """Run every column, `chunk` at a time. The first block settles the degree for all."""
-    probes, key, basis, deflating, scaling, root, chunk, axis = sampler
+    """Run every block of columns. The first settles the degree for all."""
+    columns, key, basis, scaling, root, axis = sampler
     measure = moments if axis is None else functools.partial(spread, axis, moments)
-    rows, dtype = frame.mapped.operator.shape[0], frame.mapped.operator.dtype
-    width = min(chunk, probes.size)
-    probe_blocks = -(-probes.size // width)
-    deflated = 0 if basis is None else basis.shape[1]
-    blocks = probe_blocks + -(-deflated // width)
+    probes, operator = columns.probes, frame.mapped.operator
 
-    def columns(index: Array) -> Array:
-        def draw() -> Array:
-            return probes.block(key, rows, dtype, index * width, width)
-
-        if basis is None:
-            return draw()
-
-        def projected(basis: Array) -> Array:
-            block = draw()
-            return block - matmul(basis, matmul(basis.T.conj(), block))
-
-        def of_basis(basis: Array) -> Array:
-            padded = jnp.pad(basis, ((0, 0), (0, -deflated % width)))
-            return lax.dynamic_slice_in_dim(padded, (index - probe_blocks) * width, width, axis=1)
-
-        branch = jnp.where(index < probe_blocks, deflating.astype(int), 2)
-        return lax.switch(branch, [lambda _: draw(), projected, of_basis], basis)
-
-    def run_block(sure: Array, index: Array) -> tuple[Array, Samples]:
-        block = columns(index) if scaling is None else scaling[:, None] * columns(index)
-        is_probe = index < probe_blocks
+    def run_block(last: Run, index: Array) -> tuple[Run, Samples]:
+        block, weight = columns.block(index, operator, key, basis), columns.weight(index, basis)
+        block = block if scaling is None else scaling[:, None] * block
         if root is not None:
             block = polynomial(frame.mapped, root.coefficients, root.degree, block)
-        own = plan._replace(sure=sure, most=jnp.where(is_probe | deflating, plan.most, 0))
-        found, run = measure(frame.mapped, block, own, frame.rounding, probes.repeats, probes.size)
+        own = plan._replace(sure=last.sure, most=jnp.where(weight > 0, plan.most, 0))
+        settings = own, frame.rounding, probes.repeats, probes.size, last.passenger
+        found, run = measure(frame.mapped, block, *settings)
         weights = frame.series.coefficients * plan.multipliers(run.sure, run.reached)
         seen = lax.stop_gradient(found)
         known_terms = jnp.where(jnp.arange(len(found)) <= run.reached - 2, plan.coefficients, 0)
         correlations = matmul(control.products_with_low_degrees(known_terms), seen)
-        traces = seen.sum(axis=1) / jnp.where(is_probe, probes.repeats, 1).astype(seen.dtype)
-        return run.sure, Samples(matmul(weights, found), found[:5], correlations, traces, run)
+        traces = seen.sum(axis=1) * weight.astype(seen.dtype)
+        escape = jnp.where(last.escape == 0, run.escape, last.escape)
+        run = Run(run.sure, jnp.maximum(last.reached, run.reached), escape, constant(run.passenger))
+        return run, Samples(matmul(weights, found), found[:5], correlations, traces, None)
 
-    if blocks == 1:
-        return run_block(plan.sure, jnp.int32(0))[1]
+    start = Run(plan.sure, jnp.int32(0), jnp.int32(0), frame.enclosure.search.passenger)
+    if columns.blocks == 1:
+        run, samples = run_block(start, jnp.int32(0))
+        return samples._replace(run=run)
     # Without this, a gradient would hold the last two blocks of every chunk at once.
-    body = jax.checkpoint(run_block) if probe_blocks > 1 else run_block
-    _, each = lax.scan(body, plan.sure, jnp.arange(blocks, dtype=jnp.int32))
-
-    def joined(parts: Array) -> Array:
-        flat = jnp.moveaxis(parts, 0, -2).reshape(*parts.shape[1:-1], -1)
-        return jnp.concatenate([flat[..., : probes.size], flat[..., probe_blocks * width :]], -1)
-
-    escape = each.run.escape[jnp.argmax(each.run.escape != 0)]
-    run = Run(each.run.sure[0], each.run.reached[0], escape)
-    sums, low_moments, correlations = map(joined, each[:3])
+    body = jax.checkpoint(run_block) if columns.probe_blocks > 1 else run_block
+    run, each = lax.scan(body, start, jnp.arange(columns.blocks, dtype=jnp.int32))
+    sums, low_moments, correlations = map(columns.joined, each[:3])
     return Samples(sums, low_moments, correlations, each.traces.sum(axis=0), run)
 
 
@@ -144,7 +120,7 @@ def truncation(frame: Frame, plan: Plan, samples: Samples) -> tuple[Array, Array
     Summing it exactly spares a state of low rank the noise of its zero eigenvalues. γ comes from
     moments before the sure degree, so it adds no bias. An explicit law gets no such help.
     """
-    traces, (sure, reached, _) = samples.traces, samples.run
+    traces, (sure, reached, *_) = samples.traces, samples.run
     degrees = jnp.arange(len(traces))
     signs = (1 - 2 * (degrees % 2)).astype(traces.dtype)
     multipliers = plan.multipliers(sure, reached)
@@ -170,17 +146,11 @@ def truncation(frame: Frame, plan: Plan, samples: Samples) -> tuple[Array, Array
     return at_end * missing, jnp.hypot(boosted, unseen / 2)
 
 
-def round_off(frame: Frame, plan: Plan, samples: Samples, beta: Array) -> Array:
-    """The error from rounding the sums, and from rounding A, which moves its spectrum by ε‖A‖."""
-    traces, dtype = samples.traces, samples.traces.dtype
-    epsilon, rows = jnp.finfo(dtype).eps, frame.mapped.operator.shape[0]
-    weights = plan.coefficients * plan.multipliers(*samples.run[:2])
+def round_off(weights: Array, traces: Array, mass: Array, movement: Array) -> Array:
+    """The error of Σ weights_j tr T_j from rounding its terms, whose size is `mass`, and from
+    rounding A, which moves the spectrum of Ã by `movement`."""
     # tr U_j = 2 (tr T_j + tr T_{j−2} + …), with T₀ counted once.
-    second_kind = lax.cumsum(traces.at[0].multiply(0.5).reshape(-1, 2)).ravel() * 2
-    slope = abs(jnp.sum(jnp.arange(1, len(traces), dtype=dtype) * weights[1:] * second_kind[:-1]))
-    size = jnp.max(abs(jnp.stack(frame.enclosure.interval)))
-    movement = (
-        constant(frame.mapped.slope) / 2 * (epsilon * size / 2 + frame.inspection.noise / rows**0.5)
-    )
-    terms = jnp.sum(abs(weights)) + jnp.sum(abs(beta)) / beta.shape[1]
-    return jnp.hypot(epsilon * traces[0] * terms, movement * slope)
+    second_kind = 2 * lax.cumsum(traces.at[0].multiply(0.5).reshape(-1, 2)).ravel()
+    degrees = jnp.arange(1, len(traces), dtype=traces.dtype)
+    slope = jnp.sum(degrees * weights[1:] * second_kind[:-1])
+    return jnp.hypot(jnp.finfo(traces.dtype).eps * mass * jnp.sum(abs(weights)), movement * slope)

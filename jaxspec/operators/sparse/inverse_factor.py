@@ -20,7 +20,7 @@ from jax.core import Tracer
 from jaxspec import operators
 from jaxspec.operators.algebra import Wrapper
 from jaxspec.operators.base import AbstractOperator, Preconditioner
-from jaxspec.operators.inverse_factors import _last_rows
+from jaxspec.operators.inverse_factors import look_up, whitening_rows
 from jaxspec.operators.sandwich import Sandwich
 from jaxspec.operators.sparse import couplings
 from jaxspec.operators.sparse.coloring import descend
@@ -64,8 +64,8 @@ def _inverse_factor(operator: AbstractOperator, pattern: Pattern) -> Preconditio
 
     def whiten(window: Array) -> Array:
         rows = jnp.maximum(window, 0)
-        lower = _entries(operator, rows[below], rows[beside])
-        return _last_rows(lower[places], window >= 0, 1)[0]
+        lower = look_up(operator, rows[below], rows[beside])
+        return whitening_rows(lower[places], window >= 0, 1)[0]
 
     # Equal chunks, the last one padded, compile once where `batch_size` would compile twice.
     chunks = -(-size * width**2 // _CHUNK_ENTRIES)
@@ -109,10 +109,6 @@ def _plan(pattern: Pattern) -> _Plan:
     return _Plan(Pattern.of(pattern.shape, factor.indptr, factor.indices), windows, factor.data)
 
 
-def _entries(operator: AbstractOperator, rows: Array, columns: Array) -> Any:
-    return operator.entries_at(rows, columns)
-
-
 class InverseFactor(Wrapper):
     """G, held constant under differentiation, and the pattern of the matrix that it whitens."""
 
@@ -134,7 +130,7 @@ class Whitened(Sandwich):
     def fitted_colors(self, count: int) -> Array | None:
         outer: Any = self.outer
         factor, source = outer.operator, outer.source
-        entries = _entries(self.inner, jnp.asarray(source.rows), jnp.asarray(source.columns))
+        entries = look_up(self.inner, jnp.asarray(source.rows), jnp.asarray(source.columns))
         if entries is None or isinstance(entries + factor.values[0], Tracer):
             return self.colors(count)
         matrix = source.to_scipy(np.where(source.rows == source.columns, 0, entries))

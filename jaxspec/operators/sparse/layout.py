@@ -53,7 +53,11 @@ class Layout(NamedTuple):
 @per_pattern
 def layout(pattern: Pattern) -> Layout:
     """The cheapest tiers for a pattern."""
-    widths, segment_width = _widths(pattern.lengths)
+    return arranged(pattern, *widths_for(pattern.lengths))
+
+
+def arranged(pattern: Pattern, widths: tuple[int, ...], segment_width: int) -> Layout:
+    """The tiers of these widths."""
     rows = np.arange(pattern.shape[0], dtype=np.int32)
     starts, ends = pattern.indptr[:-1], pattern.indptr[1:]
     tiers, spans = [], []
@@ -83,7 +87,7 @@ def layout(pattern: Pattern) -> Layout:
     return Layout(tuple(tiers), tuple(spans))
 
 
-def _widths(lengths: np.ndarray) -> tuple[tuple[int, ...], int]:
+def widths_for(lengths: np.ndarray) -> tuple[tuple[int, ...], int]:
     """The widths of the tiers and of the segments (0 for none), by dynamic programming."""
     sizes, counts = np.unique(lengths, return_counts=True)
     longest = int(sizes[-1])

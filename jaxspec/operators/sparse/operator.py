@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Self
+from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,16 +12,17 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaxspec import operators
 from jaxspec.operators.base import AbstractOperator, Preconditioner, floating
-from jaxspec.operators.sparse.coloring import structural_colors, weighted_colors
+from jaxspec.operators.sparse.coloring import weighted_colors
+from jaxspec.operators.sparse.entries import AbstractSparse
 from jaxspec.operators.sparse.formats import read
 from jaxspec.operators.sparse.inverse_factor import inverse_factor
 from jaxspec.operators.sparse.pattern import Pattern, constant, take, union
 from jaxspec.operators.sparse.product import Packed, multiply, pack
+from jaxspec.operators.sparse.sharded import ShardedSparse
 
 
-class Sparse(AbstractOperator):
+class Sparse(AbstractSparse):
     """A sparse matrix whose nonzeros are differentiable and whose pattern is static.
 
     `matrix` is a SciPy sparse matrix or array, a BCOO or BCSR array with concrete indices, or a
@@ -30,20 +30,9 @@ class Sparse(AbstractOperator):
     nonzeros in canonical CSR order: by row, then by column.
     """
 
-    values: Array
-    pattern: Pattern = eqx.field(static=True)
-
     def __init__(self, matrix: Any) -> None:
         values, self.pattern = read(matrix)
         self.values = floating(values)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self.pattern.shape
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.values.dtype
 
     def with_values(self, data: ArrayLike) -> Sparse:
         """The same pattern with other nonzeros, in the order of `values`."""
@@ -87,25 +76,10 @@ class Sparse(AbstractOperator):
             place = jnp.where((ahead < end) & (columns[ahead] <= cols), ahead, place)
         return jnp.where((place < end) & (columns[place] == cols), self.values[place], 0)
 
-    def radii(self) -> Array:
-        rows, columns = self._coordinates()
-        sizes = jnp.where(rows == columns, 0, abs(self.values))
-        return jax.ops.segment_sum(sizes, rows, self.shape[0], indices_are_sorted=True)
-
-    def squares(self, weights: Array) -> Array:
-        rows, columns = self._coordinates()
-        entries = jnp.where(rows == columns, 0, self.values)
-        return jnp.sum(((weights[rows] * entries) * (entries.conj() * weights[columns])).real)
-
     def column_squares(self, weights: Array) -> Array:
         rows, columns = self._coordinates()
         terms = (weights[rows] * self.values * self.values.conj()).real
         return jax.ops.segment_sum(terms, columns, self.shape[1])
-
-    def colors(self, count: int) -> Array | None:
-        if not self.shape[0] == self.shape[1] > 0:
-            return None
-        return constant(structural_colors(self.pattern, count))
 
     def fitted_colors(self, count: int) -> Array | None:
         if isinstance(self.values, Tracer) or not self.shape[0] == self.shape[1] > 0:
@@ -114,9 +88,6 @@ class Sparse(AbstractOperator):
 
     def strong_preconditioner(self, shift: Array | None = None) -> Preconditioner | None:
         return inverse_factor(self if shift is None else self._shifted(shift), self.pattern)
-
-    def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
-        return operators.jacobi(self if shift is None else self._shifted(shift))
 
     def staged(self) -> Packed:
         adjoint = self.H
@@ -127,9 +98,8 @@ class Sparse(AbstractOperator):
             return super().symmetrized()
         return Hermitian((_hermitian(self.pattern, self.values), self.pattern))
 
-    def rescaled(self, scaling: Array) -> Self:
-        rows, columns = self._coordinates()
-        return type(self)((scaling[rows] * self.values * scaling[columns], self.pattern))
+    def sharded(self, axis: str) -> ShardedSparse:
+        return ShardedSparse(self.values, self.pattern, axis)
 
     def merged(self, other: AbstractOperator) -> Sparse | None:
         if not isinstance(other, Sparse):
@@ -141,6 +111,17 @@ class Sparse(AbstractOperator):
 
     def scaled(self, factor: Array) -> Sparse:
         return self.with_values(factor * self.values)
+
+    def _at_ends(self, vector: Array) -> tuple[Array, Array]:
+        rows, columns = self._coordinates()
+        return vector[rows], vector[columns]
+
+    def _row_sums(self, terms: Array) -> Array:
+        rows = constant(self.pattern.rows)
+        return jax.ops.segment_sum(terms, rows, self.shape[0], indices_are_sorted=True)
+
+    def _off_diagonal(self) -> Array:
+        return jnp.where(jnp.equal(*self._coordinates()), 0, self.values)
 
     def _coordinates(self) -> tuple[Array, Array]:
         return constant(self.pattern.rows), constant(self.pattern.columns)

@@ -19,7 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxspec.operators.base import AbstractOperator
-from jaxspec.operators.sparse.layout import Tier, layout
+from jaxspec.operators.sparse.layout import Layout, Tier, layout
 from jaxspec.operators.sparse.pattern import Pattern, constant
 
 Tables = tuple[Array, ...]
@@ -80,13 +80,20 @@ def pack(pattern: Pattern, values: Array, adjoint: Packed | None = None) -> Pack
     """Nonzeros in CSR order, moved into the tables of their pattern's layout."""
     if pattern.size == 0:
         return Packed((values,), (), pattern.shape, adjoint)
-    tiers, spans = jax.tree.map(constant, layout(pattern))
+    return filled(jax.tree.map(constant, layout(pattern)), values, pattern.shape, adjoint)
+
+
+def filled(
+    places: Layout, values: Array, shape: tuple[int, int], adjoint: Packed | None = None
+) -> Packed:
+    """Nonzeros in CSR order, moved into the tables of a layout."""
+    tiers, spans = places
     tables = []
     for tier, (starts, ends) in zip(tiers, spans, strict=True):
         slots = starts[:, None] + lax.broadcasted_iota("int32", tier.columns.shape, 1)
         entries = values.at[slots].get(mode="clip", wrap_negative_indices=False)
         tables.append(jnp.where(slots < ends[:, None], entries, 0))
-    return Packed(tuple(tables), tiers, pattern.shape, adjoint)
+    return Packed(tuple(tables), tiers, shape, adjoint)
 
 
 def _multiply(tables: Tables, block: Array, tiers: Sequence[Tier]) -> Array:

@@ -1,0 +1,104 @@
+"""Running on a mesh of devices. XLA partitions the program, and JAX does the communication."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.core import Tracer
+from jax.sharding import NamedSharding, PartitionSpec
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def compiled(fn: Function) -> Function:
+    """`fn` under `jit`, with anything but arrays static, and with XLA choosing all shardings.
+
+    On a mesh with explicit axes, JAX would otherwise ask for the sharding of each product.
+    """
+
+    @functools.wraps(fn)
+    def automatic(*args: Any, **kwargs: Any) -> Any:
+        dynamic, static = eqx.partition((args, kwargs), eqx.is_array)
+        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(dynamic)]
+        meshes.append(jax.sharding.get_abstract_mesh())
+        explicit = [mesh for mesh in meshes if mesh.explicit_axes]
+        if not explicit:
+            return fn(*args, **kwargs)
+
+        def of_arrays(dynamic: Any) -> Any:
+            args, kwargs = eqx.combine(dynamic, static)
+            return fn(*args, **kwargs)
+
+        replicated = NamedSharding(explicit[0], PartitionSpec())
+        return jax.sharding.auto_axes(of_arrays, out_sharding=replicated)(dynamic)
+
+    return cast(Function, eqx.filter_jit(automatic))
+
+
+def count(axis: str) -> int:
+    """The number of devices along an axis of the current mesh."""
+    devices = jax.sharding.get_abstract_mesh().shape.get(axis)
+    if devices is None:
+        raise ValueError(
+            f"{axis!r} is not an axis of the current mesh. Make the call inside "
+            f"`with jax.set_mesh(jax.make_mesh((devices,), ({axis!r},))):`."
+        )
+    return devices
+
+
+def row_axis(array: Array) -> str | None:
+    """The mesh axis that is known to split the first axis of an array."""
+    sharding = jax.typeof(array).sharding if isinstance(array, Tracer) else array.sharding
+    first = next(iter(getattr(sharding, "spec", ())), None)
+    return first if isinstance(first, str) else None
+
+
+def placed(tree: Any, axis: str, dimension: int = 0) -> Any:
+    """Each array, split along `dimension` over the devices of a mesh axis."""
+    devices, spec = count(axis), PartitionSpec(*[None] * dimension, axis)
+
+    def place(array: Any) -> Array:
+        if array.ndim <= dimension or array.shape[dimension] % devices:
+            raise ValueError(
+                f"Axis {dimension} of an array of shape {array.shape} does not divide among the "
+                f"{devices} devices of {axis!r}. Pad it, or choose another number of devices."
+            )
+        if axis in jax.sharding.get_abstract_mesh().auto_axes and isinstance(array, Tracer):
+            return jax.lax.with_sharding_constraint(array, spec)
+        return (jax.reshard if isinstance(array, Tracer) else jax.device_put)(array, spec)
+
+    return jax.tree.map(place, tree)
+
+
+@compiled
+def by_rows(fn: Callable[..., Any], axis: str, split: tuple, *shared: Any) -> Any:
+    """`fn(*split, *shared)` on each device's rows of `split`, with the results joined by rows.
+
+    Arrays that do not divide evenly are padded with zeros.
+    """
+    (own, whole), static = eqx.partition((split, shared), eqx.is_array)
+    mesh = jax.sharding.get_abstract_mesh()
+    mesh = jax.typeof(jax.tree.leaves(own)[0]).sharding.mesh if mesh.empty else mesh
+
+    def padded(array: Array) -> Array:
+        return jnp.pad(array, [(0, -len(array) % mesh.shape[axis])] + [(0, 0)] * (array.ndim - 1))
+
+    def local(own: tuple, whole: tuple) -> Any:
+        split, shared = eqx.combine((own, whole), static)
+        return fn(*split, *shared)
+
+    rows = PartitionSpec(axis)
+    return jax.shard_map(
+        local,
+        mesh=mesh,
+        in_specs=(rows, PartitionSpec()),
+        out_specs=rows,
+        axis_names={axis},
+        check_vma=False,
+    )(jax.tree.map(padded, own), whole)

@@ -1,0 +1,88 @@
+"""Traced programs with the mesh taken out of their types.
+
+A user's function is traced where the mesh's axes are of one kind, and runs where they are of
+another: automatic inside a verb, or manual on one device. JAX refuses to mix the kinds.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+
+def plain(array: Any) -> jax.ShapeDtypeStruct:
+    """The shape and dtype alone."""
+    return jax.ShapeDtypeStruct(array.shape, array.dtype)
+
+
+def without_mesh(jaxpr: core.Jaxpr, given: Sequence[Any] = ()) -> core.ClosedJaxpr:
+    """The same program, as a function of those constants and arguments that are not `given`."""
+    inputs = [plain(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)][len(given) :]
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.make_jaxpr(functools.partial(_replay, jaxpr, *given))(*inputs)
+
+
+def _replay(jaxpr: core.Jaxpr, *inputs: Any) -> list[Any]:
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
+
+    def read(atom: Any) -> Any:
+        # The type of a literal names the mesh too.
+        is_literal = isinstance(atom, core.Literal)
+        return np.array(atom.val, plain(atom.aval).dtype) if is_literal else values[atom]
+
+    for equation in jaxpr.eqns:
+        results = _apply(equation, [*map(read, equation.invars)])
+        values.update(zip(equation.outvars, results, strict=True))
+    return [*map(read, jaxpr.outvars)]
+
+
+def _apply(equation: Any, operands: list[Any]) -> Sequence[Any]:
+    name, params = equation.primitive.name, equation.params
+    if name == "jit":
+        return _replay(params["jaxpr"].jaxpr, *params["jaxpr"].consts, *operands)
+    if name == "custom_jvp_call":
+        return _with_its_rule(equation, operands)
+    if name == "reshard":
+        return operands
+    if name in ("scan", "while", "cond"):
+        nested = {key: x for key, x in params.items() if key.endswith(("jaxpr", "branches"))}
+        params = params | jax.tree.map(lambda x: without_mesh(x.jaxpr, x.consts), nested)
+    elif name != "sharding_constraint":
+        params = params | dict.fromkeys({"sharding", "out_sharding"} & params.keys())
+    return _bind(equation, params, *operands)
+
+
+def _bind(equation: Any, params: dict[str, Any], *operands: Any) -> Sequence[Any]:
+    primitive = equation.primitive
+    results = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return results if primitive.multiple_results else [results]
+
+
+def _with_its_rule(equation: Any, operands: list[Any]) -> Sequence[Any]:
+    """A `custom_jvp` call, whose rule is traced on the old mesh and then replayed."""
+    body, types = equation.params["call_jaxpr"], [atom.aval for atom in equation.invars]
+    moving = [index for index, x in enumerate(types) if jnp.issubdtype(x.dtype, np.inexact)]
+
+    def differentiated(primals: list[Any], tangents: list[Any]) -> Any:
+        def call(*moved: Any) -> Sequence[Any]:
+            inputs = dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
+            return _bind(equation, equation.params, *inputs.values())
+
+        return jax.jvp(call, [primals[index] for index in moving], tangents)
+
+    def rule(primals: tuple, tangents: tuple) -> tuple[list[Any], list[Any]]:
+        with equation.ctx.manager:
+            traced = jax.make_jaxpr(differentiated)(types, [types[index] for index in moving])
+        results = _replay(traced.jaxpr, *traced.consts, *primals, *(tangents[i] for i in moving))
+        return results[: len(equation.outvars)], results[len(equation.outvars) :]
+
+    call = jax.custom_jvp(functools.partial(_replay, body.jaxpr, *body.consts))
+    call.defjvp(rule)
+    return call(*operands)

@@ -1,0 +1,65 @@
+"""What any sparse matrix knows from its nonzeros, wherever they are stored."""
+
+from __future__ import annotations
+
+import abc
+from typing import Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxspec import operators
+from jaxspec.operators.base import AbstractOperator, Preconditioner
+from jaxspec.operators.sparse.coloring import structural_colors
+from jaxspec.operators.sparse.pattern import Pattern, constant
+
+
+class AbstractSparse(AbstractOperator):
+    """Differentiable nonzeros on a static pattern."""
+
+    values: Array
+    pattern: Pattern = eqx.field(static=True)
+
+    @abc.abstractmethod
+    def _at_ends(self, vector: Array) -> tuple[Array, Array]:
+        """x_i and x_j for each nonzero a_ij."""
+
+    @abc.abstractmethod
+    def _row_sums(self, terms: Array) -> Array:
+        """The sum over each row, of one term for each nonzero."""
+
+    @abc.abstractmethod
+    def _off_diagonal(self) -> Array:
+        """The nonzeros, with 0 for those on the diagonal."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.pattern.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    def radii(self) -> Array:
+        return self._row_sums(abs(self._off_diagonal()))
+
+    def squares(self, weights: Array) -> Array:
+        entries, (left, right) = self._off_diagonal(), self._at_ends(weights)
+        return jnp.sum(((left * entries) * (entries.conj() * right)).real)
+
+    def colors(self, count: int) -> Array | None:
+        if not self.shape[0] == self.shape[1] > 0:
+            return None
+        return constant(structural_colors(self.pattern, count))
+
+    def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
+        return operators.jacobi(self if shift is None else self._shifted(shift))
+
+    def rescaled(self, scaling: Array) -> Self:
+        left, right = self._at_ends(scaling)
+        return self._holding(left * self.values * right)
+
+    def _holding(self, values: Array) -> Self:
+        return eqx.tree_at(lambda matrix: matrix.values, self, values)
