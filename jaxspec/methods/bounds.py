@@ -88,7 +88,7 @@ def search(
         lanczos = lax.fori_loop(found.steps, steps, step, lanczos)
         *_, beta, diagonals, off_diagonals, passenger = lanczos
         each = jax.vmap(lambda a, b: _ends(a, b, steps, overlap))(diagonals, off_diagonals)
-        ends = scale * _coarsened(each.max(axis=0))
+        ends = scale * each.max(axis=0)
         certified, hull = Interval(-ends[0], ends[1]), Interval(-ends[2], ends[3])
         first = scale * diagonals[0], scale * off_diagonals[0]
         found = Search(certified, hull, steps, steps * width, *first, passenger)
@@ -139,21 +139,9 @@ def _ends(diagonal: Array, off_diagonal: Array, steps: Array, overlap: float) ->
         misses = jnp.sum(~beyond(low + width * grid), axis=1, keepdims=True, dtype=dtype)
         return low + width * misses, width
 
-    # Rounded up, so that round-off does not move the grid of points.
-    size = jnp.exp2(jnp.ceil(4 * jnp.log2(jnp.max(abs(diagonal) + 2 * off_diagonal))) / 4)
+    size = jnp.max(abs(diagonal) + 2 * off_diagonal)
     low, width = lax.fori_loop(0, _ROUNDS, narrow, (jnp.full((4, 1), -size), 4 * size))
     return jnp.where(low < 2.9 * size, low + width * (needed > 0), jnp.inf)[:, 0]
-
-
-def _coarsened(ends: Array) -> Array:
-    """The certified ends rounded outwards, by up to an eighth of their margins.
-
-    A long search amplifies round-off, which should not make the interval depend on the devices.
-    """
-    certified, ritz = ends[:2], ends[2:]
-    spacing = jnp.exp2(jnp.floor(jnp.log2(certified - ritz)) - 3)
-    rounded = jnp.ceil(certified / spacing) * spacing
-    return ends.at[:2].set(jnp.fmax(rounded, certified))
 
 
 def quadrature(found: Search, nodes: int) -> tuple[Array, Array]:

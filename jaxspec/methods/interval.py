@@ -98,7 +98,8 @@ def enclose(
     certain = found.certified.intersect(proved)
     needed = certain.intersect(domain)
     hull = _choose(skip, proved.intersect(domain), found.hull)
-    interval = needed if known.claimed is None else needed.intersect(known.claimed)
+    interval = _coarsened(found.certified, found.hull, domain).intersect(proved).intersect(domain)
+    interval = interval if known.claimed is None else interval.intersect(known.claimed)
     interval = _padded(interval, domain, inspection)
     if known.roomy:
         loose = _loosened(interval, domain)
@@ -162,6 +163,20 @@ def _padded(interval: Interval, domain: Interval, inspection: Inspection) -> Int
     lower = jnp.maximum(interval.lower - pad, (interval.lower + domain.lower) / 2)
     upper = jnp.minimum(interval.upper + pad, (interval.upper + domain.upper) / 2)
     return Interval(lower, upper)
+
+
+def _coarsened(certified: Interval, hull: Interval, domain: Interval) -> Interval:
+    """Rounded outwards to a grid that is fine beside the margins, or too fine for f to notice.
+
+    A long search amplifies round-off, which must not make the interval depend on the devices.
+    """
+    outwards = jnp.array([-1, 1], hull.lower.dtype)
+    outer, inner, limits = (outwards * jnp.stack(each) for each in (certified, hull, domain))
+    room = jnp.minimum(limits - outer, inner.sum())
+    # An absolute cap, since exp notices a margin of 1 at any scale.
+    spacing = jnp.maximum((outer - inner) / 8, jnp.minimum(room / 2**12, 1 / 64))
+    spacing = jnp.exp2(jnp.floor(jnp.log2(jnp.minimum(spacing, room / 8))))
+    return Interval(*(outwards * jnp.fmax(jnp.ceil(outer / spacing) * spacing, outer)))
 
 
 def _loosened(interval: Interval, domain: Interval) -> Interval:
