@@ -52,6 +52,8 @@ def dominance(f: SpectralFunction, enclosure: Enclosure, rows: int) -> tuple[Arr
     excess = excess[:-2] / jnp.where(peak > 0, peak, 1)
     variance = rows * (jnp.sum(weights * excess**2) - jnp.sum(weights * excess) ** 2)
     searched = found.steps > 0
+    # Its last digits are round-off that Lanczos amplified, and would show in the basis.
+    bulk = lax.reduce_precision(bulk, jnp.finfo(bulk.dtype).nexp, 12)
     return searched & (peak > 0) & (variance < _FEW), jnp.where(searched, bulk, 0)
 
 
