@@ -28,9 +28,13 @@ def warm_seconds(fn: Callable[..., Any], *args: Any, repeats: int = 5) -> float:
 
 def print_machine(*peers: str) -> None:
     """Say what the figures that follow were measured on."""
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("jax", *peers))
+    versions = ", ".join(
+        f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", *peers)
+    )
     device = jax.devices()[0].device_kind
-    print(f"{device}, {platform.machine()}, {os.cpu_count()} cores; {versions}\n")
+    print(
+        f"{jax.device_count()} × {device}, {platform.machine()}, {os.cpu_count()} cores; {versions}\n"
+    )
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

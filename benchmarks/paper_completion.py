@@ -185,7 +185,8 @@ def race(problem: Problem, test: Ratings, options: argparse.Namespace) -> Iterat
         # Compile both phases before the clock starts.
         for warm_up in {0, field[name].warm_up}:
             next(iterates(problem, field[name]._replace(warm_up=warm_up), SETTINGS[0]))
-        trials, short = {SETTINGS[0]: math.inf}, (limit[0] / 4, limit[1] / 4)
+        usual = SETTINGS[-1 if isinstance(field[name].method, js.Chebyshev) else 0]
+        trials, short = {usual: math.inf}, (limit[0] / 4, limit[1] / 4)
         for setting in () if options.untuned else SETTINGS:
             run = iterates(problem, field[name], setting)
             trials[setting] = record(run, score, short, 1)[-1].objective
@@ -246,7 +247,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=20, help="of GD, which set the target")
     parser.add_argument("--seconds", type=float, default=math.inf, help="a cap for the others")
     parser.add_argument("--methods", nargs="+", help="those to run beside GD; by default all")
-    parser.add_argument("--untuned", action="store_true", help="use the first setting for all")
+    parser.add_argument("--untuned", action="store_true", help="use the settings that won on 1m")
     return parser.parse_args()
 
 

@@ -19,7 +19,7 @@ from benchmarks import problems
 from benchmarks.harness import print_machine, print_table
 from jaxspec.operators import AbstractOperator, Dense, Gram, Hessian, Kernel
 
-DEVICES = (1, 2, 4, 8)
+DEVICES = (2, 4, 8)
 
 
 def kernel(rows: int, store: bool) -> Kernel:
@@ -70,6 +70,6 @@ def rows(counts: list[int]) -> Iterator[list[Any]]:
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", max(DEVICES))
     print_machine()
-    counts = [count for count in DEVICES[1:] if count <= jax.device_count()]
+    counts = [count for count in DEVICES if count <= jax.device_count()]
     header = [f"{count} devices, all together (≤ 1.25)" for count in counts]
     print_table(["operator", "one device, MB", *header], rows(counts))

@@ -49,9 +49,9 @@ class Score(NamedTuple):
 
 
 def score(run: Callable[[int], Any], truth: Any, unit: Any, label: str = "") -> Score:
-    """Over four seeds after a warm-up, with errors in units of `unit`."""
+    """Over twelve seeds after a warm-up, with errors in units of `unit`."""
     timed(run, 0)
-    values, times = zip(*(timed(run, seed) for seed in range(1, 5)), strict=True)
+    values, times = zip(*(timed(run, seed) for seed in range(1, 13)), strict=True)
     error = float(np.nan_to_num(np.mean(((np.array(values) - truth) / unit) ** 2), nan=np.inf))
     return Score(statistics.median(times) * error, statistics.median(times), error, label)
 
@@ -103,13 +103,11 @@ def _against_imate(matrix: Any, values: np.ndarray, quantity: str) -> tuple[Scor
         peer = functools.partial(imate.eigencount, interval=[-step / 2, step / 2])
 
     def ours(operator: Any, key: jax.Array) -> jax.Array:
-        found = js.spectrum(operator, key=key)
-        is_density = quantity == "density"
-        return (
-            found.density(centers, step / 2)[1]
-            if is_density
-            else found.count(edges[:-1], edges[1:])
-        )
+        if quantity == "counts":
+            return js.spectrum(operator, key=key).count(edges[:-1], edges[1:])
+        # The default degree suits a plot at full resolution. This one suits the width.
+        bell = functools.partial(jax.scipy.stats.norm.pdf, loc=centers[8], scale=step / 2)
+        return js.spectrum(operator, bell, key=key).density(centers, step / 2)[1]
 
     def theirs(steps: int, seed: int) -> Any:
         options = {"min_num_samples": PROBES, "max_num_samples": PROBES, "seed": seed + 1}

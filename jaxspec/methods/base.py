@@ -77,6 +77,12 @@ class AbstractMethod(eqx.Module):
     def estimate(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Estimate:
         """The estimate for a square, non-empty operator. The verb acts on its status."""
 
+    def for_reuse(
+        self, f: SpectralFunction, operator: AbstractOperator, key: Array
+    ) -> AbstractOperator:
+        """The operator, with any costly set-up that several estimates can share."""
+        return operator
+
 
 def error_bar(noise: Array, freedom: Array, floor: Array) -> tuple[Array, Array]:
     """The standard error of sampling noise and a known floor together, and its freedom."""

@@ -74,7 +74,7 @@ def search(
         image = image / scale - beta * previous
         alpha = inner(current, image)
         image = image - alpha[None, :] * current
-        beta = jnp.linalg.norm(image, axis=0, keepdims=True)
+        beta = jnp.sqrt(inner(image, image))[None, :]
         # At a breakdown, any unit vector starts a block whose Ritz values are as true as before.
         following = jnp.where(beta > floor, image / jnp.maximum(beta, floor), current)
         beta = jnp.maximum(beta, floor)
@@ -96,7 +96,7 @@ def search(
 
     def run(nothing: Search) -> Search:
         start = jax.random.normal(key, (rows, width), operator.dtype)
-        start /= jnp.linalg.norm(start, axis=0, keepdims=True)
+        start /= jnp.sqrt(inner(start, start))[None, :]
         zeros = jnp.zeros((width, limit), real)
         lanczos = (jnp.zeros_like(start), start, zeros[:, :1].T, zeros, zeros, passenger)
         return lax.while_loop(lambda state: ~state[0], extend, (skip, nothing, lanczos))[1]

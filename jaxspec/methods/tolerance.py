@@ -34,6 +34,9 @@ def once(problem: Problem, key: Array) -> Estimate:
 
 def until(problem: Problem, key: Array, tolerance: Tolerance) -> Estimate:
     """The mean of independent estimates."""
+    method, f, operator = problem
+    setup_key, key = jax.random.split(key)
+    problem = method, f, method.for_reuse(f, operator, setup_key)
     return _with_value(*derivatives.scalar(_pooled, problem, key, tolerance))
 
 

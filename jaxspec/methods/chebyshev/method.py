@@ -26,7 +26,7 @@ from jaxspec.methods.checks import as_key, as_square
 from jaxspec.methods.derivatives import constant
 from jaxspec.methods.interval import Knowledge
 from jaxspec.methods.passenger import Passenger
-from jaxspec.operators import AbstractOperator, Interval, Preconditioner, jacobi
+from jaxspec.operators import AbstractOperator, Interval, Preconditioned, Preconditioner, jacobi
 from jaxspec.operators.base import normalized
 from jaxspec.probes import Budget, Colored, positive_integer
 
@@ -90,6 +90,15 @@ class Chebyshev(AbstractMethod):
 
     def estimate(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Estimate:
         return run(self, f, operator, key, self._choices(f, operator, key), preparing=False)[0]
+
+    def for_reuse(
+        self, f: SpectralFunction, operator: AbstractOperator, key: Array
+    ) -> AbstractOperator:
+        if self.setup is not None or not (f.is_log and operator.is_dense):
+            return operator
+        return Preconditioned(
+            operator, self._choose(f, constant(operator), key, None).preconditioner
+        )
 
     def logdet_and_guess(
         self, operator: AbstractOperator, block: Array, key: Array
