@@ -31,10 +31,8 @@ def print_machine(*peers: str) -> None:
     versions = ", ".join(
         f"{name} {importlib.metadata.version(name)}" for name in ("jax", "jaxlib", *peers)
     )
-    device = jax.devices()[0].device_kind
-    print(
-        f"{jax.device_count()} × {device}, {platform.machine()}, {os.cpu_count()} cores; {versions}\n"
-    )
+    devices = f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+    print(f"{devices}, {platform.machine()}, {os.cpu_count()} cores; {versions}\n")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -25,9 +25,7 @@ def compiled(fn: Function) -> Function:
     @functools.wraps(fn)
     def automatic(*args: Any, **kwargs: Any) -> Any:
         dynamic, static = eqx.partition((args, kwargs), eqx.is_array)
-        meshes = [jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(dynamic)]
-        meshes.append(jax.sharding.get_abstract_mesh())
-        explicit = [mesh for mesh in meshes if mesh.explicit_axes]
+        explicit = [mesh for mesh in _meshes(dynamic) if mesh.explicit_axes]
         if not explicit:
             return fn(*args, **kwargs)
 
@@ -39,6 +37,12 @@ def compiled(fn: Function) -> Function:
         return jax.sharding.auto_axes(of_arrays, out_sharding=replicated)(dynamic)
 
     return cast(Function, eqx.filter_jit(automatic))
+
+
+def _meshes(arrays: Any) -> list[Any]:
+    """The current mesh, and then that of each array."""
+    own = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(arrays))
+    return [jax.sharding.get_abstract_mesh(), *own]
 
 
 def count(axis: str) -> int:
@@ -53,8 +57,13 @@ def count(axis: str) -> int:
 
 
 def row_axis(array: Array) -> str | None:
-    """The mesh axis that is known to split the first axis of an array."""
-    sharding = jax.typeof(array).sharding if isinstance(array, Tracer) else array.sharding
+    """The mesh axis that splits the first axis of an array.
+
+    Under `jit` an automatic mesh hides that. If the mesh has one axis, it is the only candidate.
+    """
+    sharding: Any = jax.typeof(array).sharding if isinstance(array, Tracer) else array.sharding
+    if isinstance(array, Tracer) and len(sharding.mesh.auto_axes) == len(sharding.mesh.shape) == 1:
+        return sharding.mesh.auto_axes[0]
     first = next(iter(getattr(sharding, "spec", ())), None)
     return first if isinstance(first, str) else None
 
@@ -83,11 +92,11 @@ def by_rows(fn: Callable[..., Any], axis: str, split: tuple, *shared: Any) -> An
     Arrays that do not divide evenly are padded with zeros.
     """
     (own, whole), static = eqx.partition((split, shared), eqx.is_array)
-    mesh = jax.sharding.get_abstract_mesh()
-    mesh = jax.typeof(jax.tree.leaves(own)[0]).sharding.mesh if mesh.empty else mesh
+    mesh = next((mesh for mesh in _meshes((own, whole)) if axis in mesh.shape), None)
+    devices = count(axis) if mesh is None else mesh.shape[axis]
 
     def padded(array: Array) -> Array:
-        return jnp.pad(array, [(0, -len(array) % mesh.shape[axis])] + [(0, 0)] * (array.ndim - 1))
+        return jnp.pad(array, [(0, -len(array) % devices)] + [(0, 0)] * (array.ndim - 1))
 
     def local(own: tuple, whole: tuple) -> Any:
         split, shared = eqx.combine((own, whole), static)

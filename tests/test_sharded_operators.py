@@ -102,11 +102,17 @@ def test_kernel_rows(store, kind):
     assert found[2] < (0.5 if store else 0.75) * alone[2]
 
 
-def test_a_kernel_follows_its_sharded_points_without_a_current_mesh():
-    points = jax.device_put(POINTS[:64], NamedSharding(mesh(4), PartitionSpec("rows")))
-    kernel = Kernel(lambda x, y: x @ y, points)
-    assert kernel.axis == "rows"
-    np.testing.assert_allclose(kernel.to_dense(), POINTS[:64] @ POINTS[:64].T, atol=1e-14)
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_kernel_follows_its_sharded_points_without_a_current_mesh(kind):
+    def matrix(points):
+        kernel = Kernel(lambda x, y: x @ y, points)
+        assert kernel.axis == "rows"
+        return kernel.to_dense()
+
+    line = jax.make_mesh((4,), ("rows",), axis_types=(kind,))
+    points = jax.device_put(POINTS[:64], NamedSharding(line, PartitionSpec("rows")))
+    for call in (matrix, jax.jit(matrix)):
+        np.testing.assert_allclose(call(points), POINTS[:64] @ POINTS[:64].T, atol=1e-14)
 
 
 def test_gram_rows():

@@ -140,7 +140,8 @@ class Kernel(AbstractDense):
 
     def _products(self, right: Array, left: Array) -> tuple[Array, Array]:
         """A · right and Aᴴ · left, from one evaluation of each tile."""
-        if self.axis is not None:
+        # Where the probes are spread over the same axis, each device multiplies by all the rows.
+        if self.axis is not None and self.axis not in jax.sharding.get_abstract_mesh().manual_axes:
             split = jnp.arange(len(right), dtype=jnp.int32), right, left
             direct, adjoint = self._by_rows(self.axis, _part_products, split, self.axis)
             return direct[: len(left)], adjoint[: len(right)]

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxspec.applications.gp import inputs
 from jaxspec.applications.gp.kernels import AbstractKernel, as_kernel, positive
 from jaxspec.applications.gp.layouts import AbstractLayout, as_layout
+from jaxspec.devices import compiled
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.operators import AbstractOperator, Submatrix
 from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
@@ -107,7 +108,7 @@ def log_likelihood(
     return delivered(*_log_likelihood(model, *method_and_key(method, key)), throw)
 
 
-@eqx.filter_jit
+@compiled
 def _log_likelihood(model: Model, method: AbstractMethod, key: Array) -> tuple[Array, Any]:
     return from_covariance(method, model.covariance(key), model.residuals, key)
 

@@ -17,6 +17,7 @@ from jaxspec import operators
 from jaxspec.applications.gp import layouts
 from jaxspec.applications.gp.kernels import AbstractKernel
 from jaxspec.applications.gp.likelihood import Frame, Model, pose
+from jaxspec.devices import compiled
 from jaxspec.methods.chebyshev.root import damped_root
 from jaxspec.methods.checks import as_key
 from jaxspec.methods.status import Status, first_failure, raising
@@ -138,17 +139,17 @@ def _solver(model: Model) -> tuple[AbstractOperator, Callable[[Array], Array]]:
     return covariance, lambda block: solve(covariance, block, throw=False)
 
 
-@eqx.filter_jit
+@compiled
 def _weights(model: Model) -> Array:
     return _solver(model)[1](model.residuals)
 
 
-@eqx.filter_jit
+@compiled
 def _mean(model: Model, weights: Array, points: Array) -> Array:
     return model.layout.cross(model.kernel, points).rmatmat(weights[:, None])[:, 0]
 
 
-@eqx.filter_jit
+@compiled
 def _tail_product(
     kernel: AbstractKernel, joint: layouts.AbstractLayout, rows: Array, weights: Array
 ) -> Array:
@@ -164,7 +165,7 @@ def _in_blocks(fn: Callable[[Array], Array], points: Array, rows: int) -> Array:
     return jax.lax.collapse(results, 0, 2)[: len(points)]
 
 
-@eqx.filter_jit
+@compiled
 def _variance(model: Model, points: Array) -> Array:
     """k(x, x) − 2 kᵀu + uᵀ(K + noise · I)u: the error of the predictor u, least at the solution."""
     covariance, inverse = _solver(model)
@@ -178,7 +179,7 @@ def _variance(model: Model, points: Array) -> Array:
     return jnp.maximum(_in_blocks(block, points, len(model.residuals)), 0)
 
 
-@eqx.filter_jit
+@compiled
 def _dense_errors(model: Model, points: Array, key: Array, count: int) -> Array:
     """Draws of f − its posterior mean, of shape (m, count)."""
     _, inverse = _solver(model)
@@ -193,7 +194,7 @@ def _dense_errors(model: Model, points: Array, key: Array, count: int) -> Array:
     return matmul(vectors, jnp.sqrt(jnp.maximum(values, 0))[:, None] * white)
 
 
-@eqx.filter_jit
+@compiled
 def _pathwise_errors(
     model: Model, joint: layouts.AbstractLayout, rows: Array, key: Array, count: int
 ) -> Array:
