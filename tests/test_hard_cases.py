@@ -158,7 +158,7 @@ def test_an_imaginary_shift_is_refused():
 
 
 def test_log_trace_exp_does_not_overflow_in_float32():
-    clique = scipy.sparse.block_diag([np.ones((163, 163)) - np.eye(163), np.zeros((861, 861))])
+    clique = scipy.sparse.coo_array(np.pad(np.ones((163, 163)) - np.eye(163), (0, 861)))
     noise = scipy.sparse.random_array((1024, 1024), density=0.003, rng=0)
     adjacency = ((clique + noise + noise.T) > 0).astype(np.float32)
     value = js.log_trace_exp(adjacency, key=KEY)

@@ -327,7 +327,8 @@ def equinox_model():
 
 
 def flax_model():
-    nnx = pytest.importorskip("flax.nnx")
+    # Flax 0.12.12 does not import under jax 0.12.2.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     return nnx.Linear(2, 2, param_dtype=jnp.float64, rngs=nnx.Rngs(0))
 
 

@@ -56,7 +56,7 @@ def gain(matrix, colors):
 @pytest.fixture
 def tiered(monkeypatch):
     """A small complex matrix in the layout of a large uneven one: two tiers, then segments."""
-    monkeypatch.setattr(layout, "_widths", lambda lengths: ((2, 1), 2))
+    monkeypatch.setattr(layout, "widths_for", lambda lengths: ((2, 1), 2))
     dense = normal(9, 11, dtype=complex) * (np.arange(11) < np.arange(9)[:, None])
     operator = Sparse(dense)
     assert len(operator.staged().tiers) == 3

@@ -10,6 +10,7 @@ segments of equal width, which are summed by a scatter.
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -107,7 +108,9 @@ def widths_for(lengths: np.ndarray) -> tuple[tuple[int, ...], int]:
             plans.append(
                 (cost + table(lines, end - done, _ROW_COST), (end - done, *widths), segments)
             )
-        for width in _SEGMENT_WIDTHS if done else ():
+        # Segments are added one by one, and too many would lose digits in a long row.
+        least = min(math.sqrt(longest - done) / 2, 16)
+        for width in (width for width in _SEGMENT_WIDTHS if done and width >= least):
             plans.append((table(int(counts @ -(-left // width)), width, _SEGMENT_COST), (), width))
         return min(plans)
 
