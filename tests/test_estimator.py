@@ -174,3 +174,19 @@ def test_lanczos_survives_breakdown():
     result, gradients = with_shift_gradient(log, operator, keys(2), js.Lanczos())
     np.testing.assert_allclose(result.value, 40 * np.log(3))
     np.testing.assert_allclose(gradients, 40 / 3)
+
+
+def test_batches_that_share_a_dense_preconditioner_meet_the_tolerance():
+    values = np.geomspace(0.01, 30, 96)
+
+    def logdet(matrix):
+        result = js.estimate(js.functions.log, matrix, key=KEY, atol=1.5)
+        return result.value, result
+
+    matrix = with_spectrum(values)
+    gradient, result = jax.grad(logdet, has_aux=True)(matrix)
+    assert result.ok and result.probes > 16
+    assert abs(result.value - np.log(values).sum()) < 4 * result.stderr < 3.1
+    inverse = np.linalg.inv(matrix)
+    # One batch of 16 probes would err by more than the size of the gradient.
+    assert np.linalg.norm(gradient - inverse) < 0.6 * np.linalg.norm(inverse)

@@ -131,3 +131,11 @@ def test_the_circulant_gathers_the_spectrum():
     factor, logdet, product = jax.device_get(run())
     assert_exact(factor, logdet)
     assert np.mean(abs(np.log(np.linalg.eigvalsh(product))) < np.log(2)) > 0.8
+
+
+def test_the_winner_of_each_group_of_columns_names_its_slice():
+    scores = np.random.default_rng(0).uniform(-1, 1, (5, 24)).astype(np.float32)
+    scores[:, :3] = abs(scores[:, :3])
+    winners, slices = np.asarray(dense_factor._winners(scores, 8)), scores.reshape(5, 8, 3)
+    np.testing.assert_allclose(winners, slices.max(axis=1), rtol=1e-6)
+    np.testing.assert_array_equal(winners.view(np.int32) & 7, slices.argmax(axis=1))

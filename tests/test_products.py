@@ -147,6 +147,15 @@ def test_gaussian_logpdf_has_the_exact_value_and_second_derivative():
     np.testing.assert_allclose(np.ravel(found), [value, slope, slope, curvature], rtol=1e-4)
 
 
+def test_a_dense_solve_rides_along_with_the_determinant():
+    method = js.Chebyshev(max_degree=512)
+    _, guess = jax.jit(method.logdet_and_guess)(js.as_operator(MATRIX), BLOCK, KEY)
+    exact = np.linalg.solve(MATRIX, BLOCK)
+    # A column of zeros stays zero.
+    factors = np.sum(guess * exact, axis=0) / np.maximum(np.sum(guess**2, axis=0), 1e-99)
+    assert relative_error(guess * factors[None, :], exact) < 1e-6
+
+
 def test_a_markov_random_field_is_fitted_through_its_precision():
     path = scipy.sparse.diags_array([-1.0, 2.0, -1.0], offsets=[-1, 0, 1], shape=(24, 24))
     laplacian = scipy.sparse.kronsum(path, path)
