@@ -35,12 +35,18 @@ def scalar(fn: Callable[..., tuple[Array, Any]], *args: Any) -> tuple[Array, Any
 
     `fn` need only support `jax.grad`.
     """
+    return _call(fn, args, is_linear=False)
+
+
+def _call(fn: Callable[..., tuple[Array, Any]], args: tuple, is_linear: bool) -> tuple[Array, Any]:
+    """`is_linear` says that the scalar is linear in the first argument, an array."""
     dynamic, static = eqx.partition(args, eqx.is_array)
     program, result = jax.make_jaxpr(lambda x: fn(*eqx.combine(x, static)), return_shape=True)(
         dynamic
     )
     leaves = (*program.consts, *jax.tree.leaves(dynamic))
-    outputs = _derivative.bind(*leaves, program=program.jaxpr, wanted=(), directions=(), depth=0)
+    linear = len(program.consts) if is_linear else None
+    outputs = _bind(leaves, [], program=program.jaxpr, wanted=(), depth=0, linear=linear)
     return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
 
@@ -54,7 +60,7 @@ def array(
         return jnp.sum(weights * result).real, constants
 
     zeros = jnp.zeros(like.shape, like.dtype)
-    return jax.grad(lambda weights: scalar(paired, weights, *args), has_aux=True)(zeros)
+    return jax.grad(lambda weights: _call(paired, (weights, *args), True), has_aux=True)(zeros)
 
 
 def with_adjoint(
@@ -110,6 +116,7 @@ def _evaluate(
     wanted: Leaves,
     directions: tuple[Leaves, ...],
     depth: int,
+    linear: int | None,
 ) -> list[Array]:
     """With no directions, the program's outputs and then G; otherwise DᵏG[directions].
 
@@ -118,12 +125,20 @@ def _evaluate(
     """
     if depth:
         inner = functools.partial(
-            _evaluate, program=program, wanted=wanted, directions=directions, depth=depth - 1
+            _evaluate,
+            program=program,
+            wanted=wanted,
+            directions=directions,
+            depth=depth - 1,
+            linear=linear,
         )
         return _loop(inner, operands)
     leaves, tangents = _split(operands, program, directions)
+    if linear is not None and directions == ((linear,),) and linear not in wanted:
+        # This is the reverse derivative of an `array`: one reverse pass, not the change of one.
+        leaves[linear] = tangents.pop()[linear]
     # A `custom_vjp` refuses `jvp` until `grad` has opened it, so `grad` sees all that moves.
-    active = sorted(set(wanted).union(*directions))
+    active = sorted(set(wanted).union(*tangents))
 
     def run(moving: dict[int, Array]) -> tuple[Array, list[Array]]:
         inputs = [moving.get(index, leaf) for index, leaf in enumerate(leaves)]
@@ -139,7 +154,7 @@ def _evaluate(
         gradient, outputs = jax.grad(run, has_aux=True)(moving) if moving else ({}, run({})[1])
         return ([] if directions else outputs) + [gradient[index] for index in wanted]
 
-    return derivative(len(directions), {index: leaves[index] for index in active})
+    return derivative(len(tangents), {index: leaves[index] for index in active})
 
 
 def _split(
@@ -168,7 +183,12 @@ def _loop(fn: Callable[..., list[Array]], operands: Sequence[Array]) -> list[Arr
 
 
 def _abstract(
-    *operands: Any, program: core.Jaxpr, wanted: Leaves, directions: tuple[Leaves, ...], depth: int
+    *operands: Any,
+    program: core.Jaxpr,
+    wanted: Leaves,
+    directions: tuple[Leaves, ...],
+    depth: int,
+    **_: Any,
 ) -> list[Any]:
     batch = jnp.broadcast_shapes(*(operand.shape[:depth] for operand in operands))
     inputs = [*program.constvars, *program.invars]
@@ -266,7 +286,7 @@ class _Opaque(core.Primitive):
 _derivative = _Opaque("spectral_derivative")
 _derivative.multiple_results = True
 _derivative.def_impl(
-    jax.jit(_evaluate, static_argnames=("program", "wanted", "directions", "depth"))
+    jax.jit(_evaluate, static_argnames=("program", "wanted", "directions", "depth", "linear"))
 )
 _derivative.def_abstract_eval(_abstract)
 ad.primitive_jvps[_derivative] = _jvp

@@ -322,7 +322,7 @@ class Product(_Pair):
     """left @ right."""
 
     def matmat(self, block: Array) -> Array:
-        return self.left.matmat(self.right.matmat(block))
+        return self.left.matmat(self._between(self.right.matmat(block)))
 
     def rmatmat(self, block: Array) -> Array:
-        return self.right.rmatmat(self.left.rmatmat(block))
+        return self.right.rmatmat(self._between(self.left.rmatmat(block)))

@@ -288,6 +288,10 @@ class AbstractOperator(eqx.Module):
         dtype = jnp.result_type(self.dtype, 1j) if jnp.iscomplexobj(value) else self.real_dtype
         return jnp.asarray(value, dtype)
 
+    def _between(self, block: Array) -> Array:
+        """The result of one product, for the next. A dense product stores its own."""
+        return block if self.is_dense else stored(block)
+
     def _is_child(self, node: Any) -> bool:
         return node is not self and isinstance(node, AbstractOperator)
 
@@ -316,6 +320,14 @@ def matmul(left: Array, right: Array) -> Array:
 def adjoint_matmul(matrix: Array, block: Array) -> Array:
     """matrixᴴ block, in the form that XLA runs fastest for a narrow block."""
     return jnp.tensordot(matrix, block.conj(), (0, 0), precision="highest").conj()
+
+
+def stored(block: Array) -> Array:
+    """`block`, computed once. XLA would otherwise recompute a row for each gather that reads it.
+
+    It fuses across `optimization_barrier` on a CPU, but not across a scatter to several places.
+    """
+    return block.at[jnp.full(2, len(block) - 1)].add(0, mode="drop") if len(block) else block
 
 
 def inner(left: Array, right: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
@@ -36,10 +37,14 @@ class Sandwich(AbstractOperator):
         return jnp.result_type(self.outer.dtype, self.inner.dtype)
 
     def matmat(self, block: Array) -> Array:
-        return self.outer.matmat(self.inner.matmat(self.outer.rmatmat(block)))
+        return self._around(self.inner.matmat, block)
 
     def rmatmat(self, block: Array) -> Array:
-        return self.outer.matmat(self.inner.rmatmat(self.outer.rmatmat(block)))
+        return self._around(self.inner.rmatmat, block)
+
+    def _around(self, product: Callable[[Array], Array], block: Array) -> Array:
+        image = product(self._between(self.outer.rmatmat(block)))
+        return self.outer.matmat(self._between(image))
 
     def bounds(self) -> Interval:
         return self.inner.bounds().times(semidefinite(self.real_dtype))
@@ -78,7 +83,8 @@ class Gram(AbstractOperator):
 
     def matmat(self, block: Array) -> Array:
         image = self.factor.matmat(block)
-        return self.factor.rmatmat(image if self.weights is None else self.weights[:, None] * image)
+        image = image if self.weights is None else self.weights[:, None] * image
+        return self.factor.rmatmat(self._between(image))
 
     rmatmat = matmat
 

@@ -66,11 +66,12 @@ def entries(
     exact = columns.probes.is_exact(rows)
     scale = posed.series.magnitudes.sum() / rows**0.5
     chosen = _filter(method, posed.series, 0 * scale if exact else scale, posed.status, keys[1])
-    squared = jnp.asarray(False)
+    # The inverse of a matrix that is not refused spans less than 1/ε.
+    squared, most = jnp.asarray(False), 1 if f.is_inverse else _MOST_FACTORS
     # Under an explicit law the polynomial is far from √f, and its square would be biased.
     if method.degree is None:
         span = jnp.log(heights.max()) - jnp.log(heights.min())
-        factors = _factors(jnp.where(jnp.isfinite(span), span, 0), _MOST_FACTORS)
+        factors = _factors(jnp.where(jnp.isfinite(span), span, 0), most)
         power = 1 / (2 * factors).astype(span.dtype)
         root = _root_filter(method, posed, Partial(_power_of, posed.f, power), exact, keys[1])
         # The root of a function that touches zero, such as x², may have a kink that f has not.
@@ -95,7 +96,7 @@ def entries(
     start = (
         jnp.zeros(rows, bulk.dtype) if places is None else jnp.zeros_like(places[0], operator.dtype)
     )
-    total = _accumulate(posed, chosen, _MOST_FACTORS, columns, basis, add, start, keys[3])
+    total = _accumulate(posed, chosen, most, columns, basis, add, start, keys[3])
     if scaling is not None:
         # A⁻¹ = D (D A D)⁻¹ D.
         sizes: Any = scaling.factor.diagonal()

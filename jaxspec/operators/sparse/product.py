@@ -18,7 +18,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxspec.operators.base import AbstractOperator
+from jaxspec.operators.base import AbstractOperator, stored
 from jaxspec.operators.sparse.layout import Layout, Tier, layout
 from jaxspec.operators.sparse.pattern import Pattern, constant
 
@@ -110,16 +110,8 @@ def _multiply(tables: Tables, block: Array, tiers: Sequence[Tier]) -> Array:
         if tier.links is None:
             total = sums.pop().at[tier.targets].add(total, indices_are_sorted=True, **_IN_BOUNDS)
         else:
-            total = sums.pop() + _lines(_stored(total), tier.links)
+            total = sums.pop() + _lines(stored(total), tier.links)
     return total
-
-
-def _stored(lines: Array) -> Array:
-    """`lines`, computed once. XLA would otherwise recompute a line for each row that reads it.
-
-    It fuses across `optimization_barrier` on a CPU, but not across a scatter to several places.
-    """
-    return lines.at[jnp.full(2, len(lines) - 1)].add(0, **_IN_BOUNDS)
 
 
 def _sample(left: Array, block: Array, tier: Tier) -> Array:
@@ -186,7 +178,7 @@ def _transpose(cotangent: Any, *operands: Any, tree: Any) -> list[Array | None]:
         transpose = jax.linear_transpose(lambda x: _multiply(tables, x, tiers), block.aval)
         results[place] = transpose(cotangent)[0]
     else:
-        results[place] = _bind(adjoint, cotangent.conj(), (tables, tiers)).conj()
+        results[place] = stored(_bind(adjoint, cotangent.conj(), (tables, tiers)).conj())
     return results
 
 
