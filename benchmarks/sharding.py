@@ -1,4 +1,4 @@
-"""Memory on each device as rows or data are sharded: python -m benchmarks.sharding.
+"""Memory on each device under sharding: python -m benchmarks.sharding [KIND ...].
 
 It compiles the default log det and its gradient in every parameter, and reads the program's
 arguments, results and temporary space. Nothing is timed, so simulated CPU devices will do.
@@ -6,6 +6,7 @@ arguments, results and temporary space. Nothing is timed, so simulated CPU devic
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -59,6 +60,8 @@ def device_bytes(operator: AbstractOperator) -> int:
 
 def rows(counts: list[int]) -> Iterator[list[Any]]:
     for name, build in OPERATORS.items():
+        if sys.argv[1:] and not name.startswith(tuple(sys.argv[1:])):
+            continue
         operator = build()
         whole, shares = device_bytes(operator), []
         for count in counts:

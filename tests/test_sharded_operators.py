@@ -115,6 +115,16 @@ def test_a_kernel_follows_its_sharded_points_without_a_current_mesh(kind):
         np.testing.assert_allclose(call(points), POINTS[:64] @ POINTS[:64].T, atol=1e-14)
 
 
+def test_no_device_holds_a_whole_dense_matrix_under_the_default_preconditioner():
+    matrix = np.exp(-((POINTS[:320, :1] - POINTS[:320, 0]) ** 2))
+    alone = run(js.as_operator, matrix)
+    with jax.set_mesh(mesh(4)):
+        found = run(js.as_operator, jax.device_put(matrix, PartitionSpec("rows")))
+    np.testing.assert_allclose(found[0], alone[0], rtol=1e-9)
+    np.testing.assert_allclose(found[1], alone[1], atol=1e-7)
+    assert "[320,320]" not in found[3].as_text()
+
+
 def test_gram_rows():
     alone = run(Gram, DATA, precondition=False)
     with jax.set_mesh(mesh(4)):

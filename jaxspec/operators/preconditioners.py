@@ -213,5 +213,7 @@ class _SwitchedSandwich(Sandwich):
                 lambda x: jnp.full_like(x, jnp.nan), jax.eval_shape(lambda: known())
             )
 
-        # Without the checkpoint, a gradient would store the residuals of the branch not taken.
-        return jax.checkpoint(lambda: jax.lax.cond(self.outer.active, unknown, lambda: known()))()
+        # Without the checkpoints, a gradient would store the residuals of the branch not taken,
+        # and whole on every device.
+        taken = jax.checkpoint(lambda: known())
+        return jax.checkpoint(lambda: jax.lax.cond(self.outer.active, unknown, taken))()
