@@ -1,4 +1,7 @@
-"""Time at equal work: 16 plain probes and 24 products, in float32."""
+"""Time at equal work: 16 plain probes and 24 products, in float32.
+
+Arguments choose among the sparse matrices, and `dense` alone leaves them all out.
+"""
 
 from __future__ import annotations
 
@@ -91,7 +94,7 @@ if __name__ == "__main__":
             "gradient ÷ value (≤ 4)",
             "first call, s (≤ 3)",
         ],
-        sparse_rows(sys.argv[1:] or list(SPARSE)),
+        sparse_rows([name for name in sys.argv[1:] or SPARSE if name != "dense"]),
     )
     header = [
         "dense rows",
