@@ -92,7 +92,9 @@ def main() -> None:
 
     first = run_fit("`fit`, first call", 0)
     rows = [first, run_fit("`fit`, compiled, another key", 1)]
-    rows.append(run_fit("`fit`, compiled, penalty given", 2, PENALTY))
+    rows.append(
+        run_fit("`fit`, compiled, penalty given", 2, PENALTY if source == "1m" else first[1])
+    )
     baseline = ratings.rmse(ratings.fit_biases(train, test).at(test), test)
     rows.append(("biases alone", "", f"{baseline:.4f}", ""))
     targets = [("test RMSE of `fit`", f"≤ {TARGET_ERROR}", first[2])]
