@@ -71,42 +71,6 @@ def scores(posterior: gp.Posterior, x: np.ndarray, y: np.ndarray) -> tuple[float
     return float(abs(errors).mean() / abs(y - y.mean()).mean()), float(density), float(covered)
 
 
-def gpytorch_steps(
-    x: np.ndarray, y: np.ndarray, noise: float, nodes: int | None
-) -> Iterator[tuple[float, np.ndarray]]:
-    """Seconds and parameters after each Adam step, from unit length scales and variance.
-
-    With `nodes` the kernel is an interpolated RBF, and otherwise an exact Matérn-3/2 with ARD.
-    """
-    import gpytorch
-    import torch
-
-    torch.manual_seed(0)
-    inputs, targets = (torch.tensor(each, dtype=torch.float32) for each in (x, y))
-    if nodes is None:
-        inner = base = gpytorch.kernels.MaternKernel(1.5, ard_num_dims=x.shape[1])
-    else:
-        base = gpytorch.kernels.RBFKernel()
-        inner = gpytorch.kernels.GridInterpolationKernel(base, nodes, num_dims=1)
-
-    class Model(gpytorch.models.ExactGP):
-        def forward(self, points: Any) -> Any:
-            zeros = torch.zeros(len(points))
-            return gpytorch.distributions.MultivariateNormal(zeros, self.kernel(points))
-
-    model = Model(inputs, targets, gpytorch.likelihoods.GaussianLikelihood())
-    model.kernel = gpytorch.kernels.ScaleKernel(inner)
-    base.lengthscale, model.kernel.outputscale, model.likelihood.noise = 1.0, 1.0, noise
-    objective = gpytorch.mlls.ExactMarginalLogLikelihood(model.likelihood, model)
-    optimizer, start = torch.optim.Adam(model.parameters(), lr=0.1), time.perf_counter()
-    while True:
-        optimizer.zero_grad()
-        (-objective(model(inputs), targets)).backward()
-        optimizer.step()
-        values = base.lengthscale, model.kernel.outputscale, model.likelihood.noise
-        yield time.perf_counter() - start, np.hstack([v.detach().numpy().ravel() for v in values])
-
-
 def within(steps: Iterator[tuple[float, np.ndarray]], seconds: float, most: int = 10**6) -> list:
     """The steps up to the first that ends after `seconds`."""
     history = [next(steps)]
@@ -134,7 +98,9 @@ def series(data: datasets.Split, length: float, spacing: float, seconds: float) 
     excess = exact_loss(x, y, parameters(posterior)) - best
     yield "jaxspec", taken, len(posterior.losses) - 1, excess, *scores(posterior, *test)
 
-    peer = gpytorch_steps(x[:, None] / length, y / y.std(), 0.1, int(np.ptp(x) / spacing))
+    from benchmarks import gpytorch_peer
+
+    peer = gpytorch_peer.interpolated_rbf(x[:, None] / length, y / y.std(), int(np.ptp(x) / spacing))
     history = within(peer, seconds)
     checked = np.unique(np.linspace(0, len(history) - 1, 24).astype(int))
     excesses = {step: exact_loss(x, y, units * history[step][1]) - best for step in checked}
@@ -251,7 +217,9 @@ def uci(options: argparse.Namespace) -> None:
         kernel = gp.Matern(1.5, np.ones(x.shape[1]))
         posterior, seconds = timed(lambda: gp.fit(kernel, x, y, key=jax.random.key(0)))
         yield name, "jaxspec", seconds, len(posterior.losses) - 1, *scores(posterior, *test)
-        history = within(gpytorch_steps(x, y, 0.1, None), options.seconds or np.inf, 100)
+        from benchmarks import gpytorch_peer
+
+        history = within(gpytorch_peer.matern(x, y, False), options.seconds or np.inf, 100)
         seconds, (*lengths, variance, noise) = history[-1]
         posterior = gp.condition(gp.Matern(1.5, np.array(lengths), variance), x, y, noise)
         yield name, "GPyTorch", seconds, len(history), *scores(posterior, *test)
@@ -264,8 +232,8 @@ BOX = np.log([[1, 60], [0.01, 5], [0.003, 2]])
 
 
 def descend(x: np.ndarray, y: np.ndarray, starts: np.ndarray, name: str, products: int) -> Any:
-    """Projected SGD from each start, with the paper's plain probes and no preconditioner."""
-    probes = js.probes.Rademacher(4)
+    """Projected SGD from each start, with one plain probe a step and no preconditioner."""
+    probes = js.probes.Rademacher(1)
     laws = {"unbiased": js.degree.Optimal, "Fixed": js.degree.Fixed}
 
     def loss(logs: jax.Array, key: jax.Array) -> jax.Array:
@@ -298,7 +266,7 @@ def paper(options: argparse.Namespace) -> None:
     )
 
     def rows(label: str, data: datasets.Split) -> Iterator[Row]:
-        x, y = (each[: options.points or 2000] for each in data[:2])
+        x, y = (each[: options.points] for each in data[:2])
         y = y / y.std()
         best = exact_optimum(x, y, [8, 1, 0.03], BOX)
         for name in ("unbiased", "Fixed", "Lanczos"):
