@@ -87,7 +87,15 @@ class BlockBidiagonal(AbstractOperator):
     """With rows and columns taken in `order`, block k is weights[k] times blocks k − 1 and k."""
 
     weights: Array
+    adjoint_weights: Array
+    """For blocks k and k + 1. XLA is four times slower with weights that it must transpose."""
     order: Array
+
+    def __init__(self, weights: Array, order: Array) -> None:
+        before, own = jnp.split(jax.lax.stop_gradient(weights), 2, axis=2)
+        after = jnp.pad(before[1:], ((0, 1), (0, 0), (0, 0)))
+        self.adjoint_weights = jnp.concatenate([own, after], axis=1).mT.conj()
+        self.weights, self.order = weights, order
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -98,9 +106,17 @@ class BlockBidiagonal(AbstractOperator):
         return self.weights.dtype
 
     def matmat(self, block: Array) -> Array:
-        count, width, _ = self.weights.shape
-        padded = jnp.pad(block[self.order], ((width, count * width - len(block)), (0, 0)))
-        blocks = padded.reshape(count + 1, width, block.shape[1])
+        return self._product(self.weights, block, 1)
+
+    def rmatmat(self, block: Array) -> Array:
+        return self._product(self.adjoint_weights, block, 0)
+
+    def _product(self, weights: Array, block: Array, lag: int) -> Array:
+        count, width, _ = weights.shape
+        padding = lag * width, (count + 1 - lag) * width - len(block)
+        blocks = jnp.pad(block[self.order], (padding, (0, 0))).reshape(
+            count + 1, width, block.shape[1]
+        )
         windows = jnp.concatenate([blocks[:-1], blocks[1:]], axis=1)
-        image = matmul(jax.lax.stop_gradient(self.weights), windows)
+        image = matmul(jax.lax.stop_gradient(weights), windows)
         return jax.lax.collapse(image, 0, 2)[inverse_order(self.order)]
