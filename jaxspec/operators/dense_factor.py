@@ -105,7 +105,8 @@ class _Residual:
         self, entries: Callable[[Array, Array], Array], diagonal: Array, low_rank: Array
     ) -> None:
         self.entries, self.low_rank, self.size = entries, low_rank, len(low_rank)
-        self.neighbors = min(32, max(8, self.size // 128))
+        # Their cost is linear in the size, and that of the products which they save is quadratic.
+        self.neighbors = max(8, min(self.size // 128, math.isqrt(self.size) // 2, 96))
         self.variance = abs(diagonal - jnp.sum(abs(low_rank) ** 2, axis=1))
         self.scaling = jax.lax.rsqrt(self.variance + jnp.finfo(diagonal.dtype).eps * diagonal)
 
