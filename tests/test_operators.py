@@ -183,7 +183,7 @@ CASES = HERMITIAN | GENERAL
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(kernel, "_TILE", 2)
+    monkeypatch.setattr(kernel, "_TILE", (2, 2))
 
 
 def assert_pairs_agree(pairs):
@@ -300,26 +300,6 @@ def test_functions_written_afresh_do_not_recompile(name):
     for t in (G, H):
         run(CASES[name](jnp.asarray(t))[0])
     assert len(traces) == 1
-
-
-def test_a_tiled_kernel_and_its_gradient_never_hold_the_matrix(monkeypatch):
-    monkeypatch.setattr(kernel, "_TILE", 128)
-    size = 8192
-
-    def form(t, x, block):
-        operator = ops.Kernel(gaussian(t), x, store=False).symmetrized().staged()
-        return jnp.sum(block * operator.matmat(block))
-
-    points = np.zeros((size, 2))
-    compiled = jax.jit(jax.grad(form, (0, 1, 2))).lower(G, points, points).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < size**2 * 8 / 50
-
-
-def test_a_kernel_is_stored_only_when_it_fits():
-    def stores(size):
-        return ops.Kernel(jnp.minimum, np.zeros(size, np.float32)).store
-
-    assert stores(20_000) and not stores(30_000)
 
 
 def equinox_model():

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
+from jaxspec.operators.dense import Dense
 from jaxspec.operators.trial import if_hermitian
 
 
@@ -209,6 +210,9 @@ class Symmetrized(Wrapper):
         return _hermitian_product(self.operator, block)
 
     rmatmat = matmat
+
+    def to_dense(self) -> Array:
+        return Dense(self.operator.to_dense()).symmetrized().matrix
 
     def diagonal(self) -> Array | None:
         diagonal = self.operator.diagonal()

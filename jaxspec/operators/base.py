@@ -327,7 +327,9 @@ def stored(block: Array) -> Array:
 
     It fuses across `optimization_barrier` on a CPU, but not across a scatter to several places.
     """
-    return block.at[jnp.full(2, len(block) - 1)].add(0, mode="drop") if len(block) else block
+    if not len(block) or block.dtype == bool:
+        return block
+    return block.at[jnp.full(2, len(block) - 1)].add(0, mode="drop")
 
 
 def inner(left: Array, right: Array) -> Array:

@@ -17,12 +17,16 @@ from jax.typing import ArrayLike
 from jaxspec import devices
 from jaxspec.closures import Closure
 from jaxspec.operators.base import AbstractOperator, adjoint_matmul, floating, matmul
+from jaxspec.operators.cached import Cached
 from jaxspec.operators.dense import AbstractDense, Dense
+from jaxspec.operators.tiles import PAIRS, tile
 from jaxspec.operators.unrolling import unrolled
 
-_STORED_BYTES = 2**31
-# A tile stays in a CPU's cache between being computed and being multiplied.
-_TILE = 768
+_STORED_BYTES = 6 * 2**30
+# Up to this size the derivative of the matrix is stored too, which makes Hessians faster.
+_SMALL_BYTES = 2**27
+# The rows and columns of a tile.
+_TILE = (PAIRS // 768, 768)
 
 
 class Kernel(AbstractDense):
@@ -30,7 +34,7 @@ class Kernel(AbstractDense):
 
     Gradients reach the points and whatever `k` closes over. With `store` the verbs evaluate the
     matrix once, and without it every product evaluates it in tiles, in O(n) memory. The default
-    stores up to 2 GiB. If `x` is sharded, so are the rows.
+    stores up to 6 GiB. If `x` is sharded, so are the rows.
     """
 
     function: Closure
@@ -67,8 +71,7 @@ class Kernel(AbstractDense):
         self.function = Closure(
             entry, *(jax.ShapeDtypeStruct(p.shape[1:], p.dtype) for p in points)
         )
-        fits = math.prod(self.shape) * self.dtype.itemsize <= _STORED_BYTES
-        self.store = fits if store is None else bool(store)
+        self.store = self._bytes <= _STORED_BYTES if store is None else bool(store)
         self.axis = devices.row_axis(self.x)
 
     @property
@@ -91,15 +94,25 @@ class Kernel(AbstractDense):
 
     def row(self, point: Array) -> Array:
         """k(point, x2[j]) for each j."""
-        return jax.vmap(self._entry, (None, 0))(point, self._right)
+        return tile(self.function, jnp.asarray(point)[None], jnp.moveaxis(self._right, 0, -1))[0]
 
     def to_dense(self) -> Array:
         if self.axis is not None:
             return self._by_rows(self.axis, Kernel.to_dense)[: len(self.x)]
-        # Strips that divide the height leave no remainder, whose joining would copy the matrix.
-        most = min(len(self.x), max(8, _TILE**2 // self.shape[1]))
-        rows = next((k for k in range(most, most // 4, -1) if len(self.x) % k == 0), most)
-        return jax.lax.map(jax.checkpoint(lambda point: self.row(point)), self.x, batch_size=rows)
+        (height, width), cols = self.shape, jnp.moveaxis(self._right, 0, -1)
+        count = min(height, max(8, PAIRS // width))
+
+        @jax.checkpoint
+        def strip(start: Array) -> Array:
+            return tile(self.function, jax.lax.dynamic_slice_in_dim(self.x, start, count), cols)
+
+        # The last strip overlaps the one before it, since joining a remainder would copy them all.
+        def fill(index: Array, matrix: Array) -> Array:
+            return jax.lax.dynamic_update_slice_in_dim(
+                matrix, strip(index * count), index * count, 0
+            )
+
+        return jax.lax.fori_loop(0, -(-height // count), fill, jnp.zeros(self.shape, self.dtype))
 
     def diagonal(self) -> Array:
         count = min(self.shape)
@@ -108,12 +121,14 @@ class Kernel(AbstractDense):
     def entries_at(self, rows: Array, cols: Array) -> Array:
         # Work that depends on one point alone is then done once for each point.
         def entry(i: Array, j: Array) -> Array:
-            return self._entry(self.x[i], self._right[j])
+            return unrolled(self.function, self.x[i], self._right[j])
 
         return jnp.vectorize(entry)(rows, cols)
 
     def staged(self) -> AbstractOperator:
-        return Dense(self.to_dense()) if self.store else self
+        if not self.store:
+            return self
+        return Dense(self.to_dense()) if self._bytes <= _SMALL_BYTES else Cached.of(self)
 
     def sharded(self, axis: str) -> Kernel:
         devices.count(axis)
@@ -135,8 +150,9 @@ class Kernel(AbstractDense):
     def _right(self) -> Array:
         return self.x if self.x2 is None else self.x2
 
-    def _entry(self, left: Array, right: Array) -> Array:
-        return unrolled(self.function, left, right)
+    @property
+    def _bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     def _products(self, right: Array, left: Array) -> tuple[Array, Array]:
         """A · right and Aᴴ · left, from one evaluation of each tile."""
@@ -147,13 +163,14 @@ class Kernel(AbstractDense):
             return direct[: len(left)], adjoint[: len(right)]
         dtype = jnp.result_type(self.dtype, right, left)
         # Padding repeats a point, since k need not be finite at 0, and gives it no weight.
-        rows = _tiles(self.x, "edge"), _tiles(left.astype(dtype), "constant")
-        cols = _tiles(self._right, "edge"), _tiles(right.astype(dtype), "constant")
+        rows = _tiles(self.x, "edge", 0), _tiles(left.astype(dtype), "constant", 0)
+        points = jnp.moveaxis(_tiles(self._right, "edge"), 1, -1)
+        cols = points, _tiles(right.astype(dtype), "constant")
 
         @jax.checkpoint
         def products(row: tuple[Array, Array], col: tuple[Array, Array]) -> tuple[Array, Array]:
-            tile = jax.vmap(jax.vmap(self._entry, (None, 0)), (0, None))(row[0], col[0])
-            return matmul(tile, col[1]), adjoint_matmul(tile, row[1])
+            entries = tile(self.function, row[0], col[0])
+            return matmul(entries, col[1]), adjoint_matmul(entries, row[1])
 
         def strip(adjoint: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
             def step(direct: Array, col: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -165,7 +182,7 @@ class Kernel(AbstractDense):
             )
             return adjoint + terms, direct
 
-        adjoint = jnp.zeros((*cols[0].shape[:2], left.shape[1]), dtype)
+        adjoint = jnp.zeros((*cols[1].shape[:2], left.shape[1]), dtype)
         adjoint, direct = jax.lax.scan(strip, adjoint, rows)
         height, width = self.shape
         return jax.lax.collapse(direct, 0, 2)[:height], jax.lax.collapse(adjoint, 0, 2)[:width]
@@ -195,9 +212,9 @@ def _part_products(
     return direct, jax.lax.collapse(adjoint, 0, 2)[: len(right)]
 
 
-def _tiles(array: Array, padding: str) -> Array:
-    """The first axis cut into equal pieces of at most `_TILE`."""
-    count = -(-len(array) // _TILE)
+def _tiles(array: Array, padding: str, axis: int = 1) -> Array:
+    """The first axis cut into equal pieces no longer than this axis of a tile."""
+    count = -(-len(array) // _TILE[axis])
     size = -(-len(array) // count)
     widths = [(0, count * size - len(array))] + [(0, 0)] * (array.ndim - 1)
     return jnp.pad(array, widths, padding).reshape(count, size, *array.shape[1:])

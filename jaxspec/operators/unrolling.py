@@ -23,7 +23,7 @@ from jaxspec.closures import Closure
 _LONGEST, _LONGEST_DIFFERENTIATED = 32, 12
 _ELEMENTWISE = frozenset(
     {"abs", "add", "cos", "div", "exp", "integer_pow", "max", "min", "mul", "neg", "pow", "sin"}
-    | {"square", "sub"}
+    | {"add_any", "square", "sub"}
 )
 
 
@@ -36,20 +36,21 @@ class _Value(NamedTuple):
 
 
 @eqx.filter_custom_jvp
-def unrolled(function: Closure, left: Array, right: Array) -> Array:
-    """function(left, right), for a function with one result."""
+def unrolled(function: Closure, left: Array, right: Array) -> Any:
+    """function(left, right)."""
     return _call(_LONGEST, function, left, right)
 
 
 @unrolled.def_jvp
-def _unrolled_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+def _unrolled_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
     call = functools.partial(_call, _LONGEST_DIFFERENTIATED)
     return unrolled(*primals), eqx.filter_jvp(call, primals, tangents)[1]
 
 
-def _call(longest: int, function: Closure, left: Array, right: Array) -> Array:
+def _call(longest: int, function: Closure, left: Array, right: Array) -> Any:
     inputs = [*map(_value, function.constants), _value(left, {0}), _value(right, {1})]
-    return _evaluate(function.program.jaxpr, inputs, longest)[0].array
+    results = (x.array for x in _evaluate(function.program.jaxpr, inputs, longest))
+    return jax.tree.unflatten(jax.tree.structure(function.result), results)
 
 
 def _value(array: Any, points: Any = ()) -> _Value:

@@ -135,7 +135,8 @@ class Matern(_Radial):
     def correlation(self, square: Array) -> Array:
         # The root has no derivative at 0, and the polynomial must not overflow far away.
         order, tiny = int(self.nu), jnp.finfo(square.dtype).eps ** 2
-        s = jnp.sqrt(2 * self.nu * jnp.clip(square, tiny, 1e7))
+        s = jnp.sqrt(2 * self.nu * square + tiny)
+        s = jnp.where(s > 1e4, 1e4, s)
         terms = (
             math.comb(order, i) * 2**i / math.perm(2 * order, i) * s**i for i in range(order + 1)
         )

@@ -15,11 +15,13 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 from jax.core import Tracer
+from jax.flatten_util import ravel_pytree
 
 from jaxspec import operators
 from jaxspec.applications.gp.kernels import AbstractKernel
 from jaxspec.methods.derivatives import constant
-from jaxspec.operators import AbstractOperator, Preconditioner
+from jaxspec.operators import AbstractOperator, Preconditioner, tiles
+from jaxspec.operators.base import matmul
 from jaxspec.operators.neighbors import earlier_neighbors, whitened_by_neighbors
 
 Order = np.ndarray | slice
@@ -27,8 +29,6 @@ Order = np.ndarray | slice
 MAX_NODES = 2**25
 # A Kronecker product's factors are dense, and its exact preconditioner diagonalizes them.
 _LONGEST_FACTOR = 2048
-# The kernel values that a batch of rows holds at once.
-_STRIP = 2**17
 
 
 class AbstractLayout(eqx.Module):
@@ -89,12 +89,21 @@ class Scattered(AbstractLayout):
         return operators.Kernel(kernel, self.points)
 
     def sensitivities(self, kernel_at: Callable[[Array], Any], at: Array, vector: Array) -> Array:
-        # Reverse mode on each row takes one pass over K, where forward mode takes one a parameter.
-        def row(at: Array, point: Array) -> Array:
-            return jnp.sum(operators.Kernel(kernel_at(at), self.points).row(point) * vector)
+        # The gradient of each entry takes one pass over K, and forward mode one a parameter.
+        kernel, cols, size = kernel_at(at), self.points.T, len(vector)
+        count = -(-size // max(tiles.PAIRS // size, 1))
+        strips = jnp.pad(self.points, ((0, -size % count), (0, 0)), "edge")
 
-        rows = min(len(vector), max(_STRIP // len(vector), 1))
-        return jax.lax.map(functools.partial(jax.grad(row), at), self.points, batch_size=rows)
+        def strip(rows: Array) -> Array:
+            slopes = jax.tree.leaves(tiles.gradients(kernel, eqx.is_inexact_array, rows, cols))
+            sums = (matmul(each, vector).reshape(-1, len(rows)) for each in slopes)
+            return jnp.vstack([jnp.zeros((0, len(rows)), vector.dtype), *sums]).T
+
+        def values(at: Array) -> Array:
+            return ravel_pytree(eqx.filter(kernel_at(at), eqx.is_inexact_array))[0]
+
+        sums = jax.lax.map(strip, strips.reshape(count, -1, len(cols)))
+        return matmul(jax.lax.collapse(sums, 0, 2)[:size], jax.jacfwd(values)(at))
 
 
 class Grid(AbstractLayout):
