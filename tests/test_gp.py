@@ -11,6 +11,7 @@ import scipy.stats
 
 import jaxspec as js
 from jaxspec.applications import gp
+from jaxspec.applications.gp import fitting
 from jaxspec.applications.gp import posterior as posterior_module
 
 KEY = jax.random.key(0)
@@ -154,6 +155,20 @@ def test_fit_finds_the_optimum_at_any_scale_in_float32(series):
             gp.fit(gp.RBF(), x, y, key=KEY, steps=1)
         with pytest.warns(UserWarning, match="float64"):
             gp.fit(gp.RBF(), x, np.sin(times / 9), key=KEY)
+
+
+def test_a_fit_to_smooth_data_keeps_above_round_off_as_its_kernel_grows(monkeypatch):
+    # Without noise, the likelihood favors ever longer and larger kernels, which float32 refuses.
+    monkeypatch.setattr(fitting, "_PILOT_ABOVE", 0)
+    x = np.random.default_rng(0).normal(size=(700, 4))
+    y = np.sin(x[:, 0]) * x[:, 1] + np.tanh(x[:, 2] + x[:, 3])
+    with jax.enable_x64(False), pytest.warns(UserWarning, match="float64"):
+        posterior = gp.fit(gp.Matern(1.5, np.ones(4)), x[:600], y[:600], key=KEY)
+    matrix = gram(posterior.kernel, x[:600])
+    round_off = np.finfo(np.float32).eps * np.sqrt(np.sum(matrix**2) / 600)
+    assert 150 < posterior.noise / round_off < 300
+    means, _ = dense_posterior(posterior.kernel, x[:600], y[:600], posterior.noise, x[600:])
+    assert np.median(abs(means - y[600:])) < 0.03
 
 
 class Linear(eqx.Module):

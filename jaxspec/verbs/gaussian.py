@@ -59,8 +59,13 @@ def _from_precision(method: Any, Q: AbstractOperator, y: Array, key: Array) -> t
 
 
 @compiled
-def from_covariance(method: Any, K: AbstractOperator, y: Array, key: Array) -> tuple[Array, Any]:
-    """The log density and its status, for arguments that have been converted."""
+def from_covariance(
+    method: Any, K: AbstractOperator, y: Array, key: Array, fixed_form: bool = False
+) -> tuple[Array, Any]:
+    """The log density and its status, for arguments that have been converted.
+
+    With `fixed_form`, the term yᴴK⁻¹y has no derivative in K, for a caller who has that already.
+    """
     columns = Columns.of(y, K)
     if not y.size:
         return jnp.zeros(y.shape[1:], K.real_dtype), Status.ok
@@ -70,11 +75,15 @@ def from_covariance(method: Any, K: AbstractOperator, y: Array, key: Array) -> t
         if isinstance(method, Chebyshev) and method.setup is None:
             K = Preconditioned(K, preconditioner)
         determinant, guess = _determinant(method, K, columns.block, key)
-        system = products.system_for(method, K, inspection_key, preconditioner)
+        system = products.system_for(
+            method, constant(K) if fixed_form else K, inspection_key, preconditioner
+        )
         forms, status = _inverse_forms(system._replace(guess=guess), columns.block)
     else:
         determinant = estimate(functions.log, K, key=key, method=method)
-        solution, status = products.exactly(functions.inverse, K, columns.block)
+        solution, status = products.exactly(
+            functions.inverse, constant(K) if fixed_form else K, columns.block
+        )
         forms = inner(columns.block, solution)
     return _density(y, columns, forms, determinant.value, combined(determinant.status, status))
 

@@ -27,6 +27,7 @@ from jaxspec.applications.gp.posterior import Posterior, posterior_of
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.status import Refusal, Status
+from jaxspec.operators import Kernel
 from jaxspec.operators.base import matmul
 from jaxspec.probes import positive_integer
 from jaxspec.verbs.calling import method_and_key
@@ -51,7 +52,9 @@ class _Point(NamedTuple):
     gradient: Any
     curvature: Any
     weights: Any
-    least_noise: Any
+    headroom: Any
+    """The logarithm of the noise over the least that round-off allows."""
+    headroom_gradient: Any
     status: Any
 
     @property
@@ -115,7 +118,7 @@ def fit(
         starts = [_pilot(starts, method, key, steps)]
 
     model, point, losses, trouble = _descend(starts, method, key, steps)
-    if model.noise < 1.5 * point.least_noise and model.noise.dtype == np.float32:
+    if point.headroom < np.log(1.5) and model.noise.dtype == np.float32:
         trouble = (
             f"The noise variance stopped at {model.noise:.2g}, the least that float32 allows "
             "here. For less, use float64 data and jax.config.update('jax_enable_x64', True)."
@@ -139,7 +142,9 @@ def _pilot(starts: list[Model], method: AbstractMethod | None, key: Any, steps: 
     whole, size = starts[0], len(starts[0].residuals)
     rows = np.random.default_rng(0).permutation(size)[: size // 5]
     data = {"layout": Scattered(whole.layout.points[rows]), "residuals": whole.residuals[rows]}
-    found = _descend([each._replace(**data) for each in starts], method, key, steps).model
+    # Five times the points make up to √5 times the round-off.
+    thinned = [each._replace(**data) for each in starts]
+    found = _descend(thinned, method, key, steps, reserve=np.log(5) / 2).model
     return whole._replace(kernel=found.kernel, noise=found.noise)
 
 
@@ -150,8 +155,13 @@ class _Descent(NamedTuple):
     trouble: str | None
 
 
-def _descend(starts: list[Model], given: AbstractMethod | None, key: Any, steps: int) -> _Descent:
-    """A trust-region method, from the best of the starts. Every trial uses the same probes."""
+def _descend(
+    starts: list[Model], given: AbstractMethod | None, key: Any, steps: int, reserve: float = 0.0
+) -> _Descent:
+    """A trust-region method, from the best of the starts. Every trial uses the same probes.
+
+    It keeps a headroom of `reserve`.
+    """
     size = len(starts[0].residuals)
     probes = starts[0].layout.probes
     method, key = method_and_key(given or Chebyshev(probes, max_degree=4096), key)
@@ -165,7 +175,7 @@ def _descend(starts: list[Model], given: AbstractMethod | None, key: Any, steps:
     tolerance = (len(point.gradient) / (2 * probes) if is_noisy else 1e-4) + 1e-5 * size
     radius, losses, trouble = _RADIUS, [float(point.loss)], None
     while True:
-        least = np.log(np.clip(float(point.least_noise) / float(model.noise), 1e-30, 1))
+        least = min(reserve - float(point.headroom), 0.0)
         step, gain = _newton_step(point, radius, least)
         if gain < tolerance:
             is_held_back = _newton_step(point, _RADIUS, least)[1] > 1 + tolerance
@@ -190,13 +200,27 @@ def _descend(starts: list[Model], given: AbstractMethod | None, key: Any, steps:
 
 
 def _newton_step(point: _Point, radius: float, least: float) -> tuple[np.ndarray, float]:
-    """The minimum of the quadratic model in a box, and the gain that it predicts."""
+    """The minimum of the quadratic model in a box, and the gain that it predicts.
+
+    The headroom changes by at least `least`. A larger or a smoother kernel uses it up too.
+    """
     gradient = np.asarray(point.gradient, np.float64)
     values, vectors = np.linalg.eigh(np.asarray(point.curvature, np.float64))
     roots = np.sqrt(np.maximum(values, 0) + _RIDGE)
-    lower = np.append(np.full(len(gradient) - 1, -radius), max(-radius, least))
     matrix, target = (vectors * roots).T, -(gradient @ vectors) / roots
-    step = scipy.optimize.lsq_linear(matrix, target, (lower, radius), method="bvls").x
+    step = scipy.optimize.lsq_linear(matrix, target, (-radius, radius), method="bvls").x
+    slopes = np.asarray(point.headroom_gradient, np.float64)
+    if slopes @ step < least:
+        # On the limit, the noise follows the other parameters. The loss is then nearly linear in
+        # the noise, so in its logarithm it has a curvature that the information leaves out.
+        bend = np.sqrt(max(gradient[-1], 0)) * np.eye(len(step))[-1]
+        matrix, target = np.vstack([matrix, bend]), np.append(target, 0)
+        follow = np.vstack([np.eye(len(step) - 1), -slopes[:-1] / slopes[-1]])
+        start = np.append(np.zeros(len(step) - 1), least / slopes[-1])
+        free = scipy.optimize.lsq_linear(
+            matrix @ follow, target - matrix @ start, (-radius, radius), method="bvls"
+        ).x
+        step = start + follow @ free
     return step, -gradient @ step - np.sum((matrix @ step) ** 2) / 2
 
 
@@ -219,7 +243,7 @@ def _moved_parameters(kernel: Any, noise: Array, step: Array) -> tuple[Any, Arra
 def _evaluate(model: Model, method: AbstractMethod, key: Array) -> _Point:
     def loss(step: Array, residuals: Array) -> tuple[Array, Any]:
         covariance = _moved(model, step).covariance(key)
-        density, status = from_covariance(method, covariance, residuals, key)
+        density, status = from_covariance(method, covariance, residuals, key, fixed_form=True)
         return -density, (covariance, status)
 
     count, dtype = 1 + sum(x.size for x in jax.tree.leaves(_trained(model))), model.noise.dtype
@@ -231,11 +255,18 @@ def _evaluate(model: Model, method: AbstractMethod, key: Array) -> _Point:
 
     changes = model.layout.sensitivities(lambda step: _moved(model, step).kernel, here, weights)
     changes = changes.at[:, -1].set(model.noise * weights)
+    gradient -= matmul(weights, changes) / 2
     solutions = solve(covariance, changes, 0.02, method=method, throw=False)
-    # This form is positive semidefinite however loose the solve. More columns measure ‖K‖_F.
-    signs = jax.random.rademacher(key, (len(weights), 3), dtype)
-    images = covariance @ jnp.hstack([solutions, signs])
-    curvature = matmul(solutions.T, images[:, :count]) / 2
-    typical = model.noise * jnp.sqrt(jnp.mean((images[:, count:] / model.noise) ** 2))
-    least_noise = _NOISE_FLOOR * max(float(jnp.finfo(dtype).eps), 1e-11) * typical
-    return _Point(value, gradient, curvature, weights, least_noise, status)
+    # This form is positive semidefinite however loose the solve.
+    curvature = matmul(solutions.T, covariance @ solutions) / 2
+    headroom = jax.value_and_grad(lambda step: _headroom(_moved(model, step)))(here)
+    return _Point(value, gradient, curvature, weights, *headroom, status)
+
+
+def _headroom(model: Model) -> Array:
+    """A product errs by ε times the root mean square norm of a row of K, found from a few rows."""
+    points = model.layout.points
+    rows = points[:: -(-len(points) // np.clip(2**19 // len(points), 4, 256))]
+    entries = Kernel(model.kernel, rows, points).to_dense() / model.noise
+    epsilon = max(float(jnp.finfo(entries.dtype).eps), 1e-11)
+    return -jnp.log(1e-6 + jnp.sum((_NOISE_FLOOR * epsilon * entries) ** 2) / len(rows)) / 2
