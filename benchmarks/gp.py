@@ -11,7 +11,9 @@ import argparse
 import concurrent.futures
 import multiprocessing
 import resource
+import sys
 import time
+import unittest.mock
 from collections.abc import Iterator
 from typing import Any
 
@@ -28,6 +30,7 @@ import jaxspec as js
 from benchmarks.harness import print_machine, print_table, timed
 from jaxspec import datasets
 from jaxspec.applications import gp
+from jaxspec.applications.gp import fitting
 
 Row = tuple[Any, ...]
 
@@ -63,9 +66,14 @@ def parameters(posterior: gp.Posterior) -> np.ndarray:
 
 
 def scores(posterior: gp.Posterior, x: np.ndarray, y: np.ndarray) -> tuple[float, float, float]:
+    """The posterior's predictions, `judged`."""
+    variances = posterior.variance(x) + posterior.noise
+    return judged(np.asarray(posterior.mean(x)), np.asarray(variances), y)
+
+
+def judged(means: np.ndarray, variances: np.ndarray, y: np.ndarray) -> tuple[float, float, float]:
     """Mean absolute error over that of the mean, test log-likelihood, and 95% coverage."""
-    errors = np.asarray(posterior.mean(x)) - y
-    variances = np.asarray(posterior.variance(x) + posterior.noise)
+    errors = means - y
     density = -np.mean(errors**2 / variances + np.log(2 * np.pi * variances)) / 2
     covered = np.mean(errors**2 < 1.96**2 * variances)
     return float(abs(errors).mean() / abs(y - y.mean()).mean()), float(density), float(covered)
@@ -100,7 +108,9 @@ def series(data: datasets.Split, length: float, spacing: float, seconds: float) 
 
     from benchmarks import gpytorch_peer
 
-    peer = gpytorch_peer.interpolated_rbf(x[:, None] / length, y / y.std(), int(np.ptp(x) / spacing))
+    peer = gpytorch_peer.interpolated_rbf(
+        x[:, None] / length, y / y.std(), int(np.ptp(x) / spacing)
+    )
     history = within(peer, seconds)
     checked = np.unique(np.linspace(0, len(history) - 1, 24).astype(int))
     excesses = {step: exact_loss(x, y, units * history[step][1]) - best for step in checked}
@@ -117,7 +127,7 @@ SERIES = "library", "seconds", "steps", "loss − optimum", "test error", "test 
 
 def sound(options: argparse.Namespace) -> None:
     """Targets: within 5e-4 of the optimum, test error 0.19, and a tenth of GPyTorch's time."""
-    print_table(SERIES, series(datasets.sound(), 30, 3, options.seconds or 120))
+    print_table(SERIES, series(datasets.sound(), 30, 3, options.seconds or 150))
 
 
 def centered_humidity() -> datasets.Split:
@@ -130,7 +140,7 @@ def centered_humidity() -> datasets.Split:
 
 def humidity(options: argparse.Namespace) -> None:
     """Targets: within 5e-4 of the optimum in a tenth of GPyTorch's time, and calibrated."""
-    print_table(SERIES, series(centered_humidity(), 10, 1.5, options.seconds or 80))
+    print_table(SERIES, series(centered_humidity(), 10, 1.5, options.seconds or 150))
 
 
 def _million() -> Row:
@@ -208,21 +218,58 @@ def gradient(options: argparse.Namespace) -> None:
     print_table(header, (row for name in options.sets for row in rows(name)))
 
 
+def exact_scores(data: datasets.Split, theta: np.ndarray) -> tuple[float, float, float]:
+    """The predictions of a Matérn-3/2 kernel with ARD, by dense Cholesky in float64, `judged`."""
+    (x, y, x_test, y_test), (*lengths, variance, noise) = data, theta.astype(float)
+
+    def covariance(rows: np.ndarray) -> np.ndarray:
+        matrix = scipy.spatial.distance.cdist(3**0.5 * rows / lengths, 3**0.5 * x / lengths)
+        for row in matrix:
+            row[:] = variance * (1 + row) * np.exp(-row)
+        return matrix.T
+
+    matrix = covariance(x)
+    matrix[np.diag_indices(len(x))] += noise
+    root = scipy.linalg.cholesky(matrix, lower=True, overwrite_a=True, check_finite=False)
+    right = np.column_stack([y, covariance(x_test)])
+    white = scipy.linalg.solve_triangular(root, right, lower=True, check_finite=False)
+    variances = variance + noise - np.sum(white[:, 1:] ** 2, axis=0)
+    return judged(white[:, 0] @ white[:, 1:], variances, y_test)
+
+
+def fit_history(x: np.ndarray, y: np.ndarray) -> list[tuple[float, np.ndarray]]:
+    """Seconds and parameters at each step of a default `fit` on all the rows, and at its end."""
+    history, start, moved = [], time.perf_counter(), fitting._moved
+
+    def spy(model: Any, step: Any) -> Any:
+        if isinstance(step, np.ndarray) and len(model.residuals) == len(y):
+            history.append((time.perf_counter() - start, parameters(model)))
+        return moved(model, step)
+
+    with unittest.mock.patch.object(fitting, "_moved", spy):
+        posterior = gp.fit(gp.Matern(1.5, np.ones(x.shape[1])), x, y, key=jax.random.key(0))
+    return [*history, (time.perf_counter() - start, parameters(posterior))]
+
+
 def uci(options: argparse.Namespace) -> None:
     """Targets: GPyTorch's test log-likelihood after 100 steps in a third of its time, or better."""
+    from benchmarks import gpytorch_peer
 
     def rows(name: str) -> Iterator[Row]:
         x, y, *test = standardized(name)
-        x, y, test = x[: options.points], y[: options.points], [each[:500] for each in test]
-        kernel = gp.Matern(1.5, np.ones(x.shape[1]))
-        posterior, seconds = timed(lambda: gp.fit(kernel, x, y, key=jax.random.key(0)))
-        yield name, "jaxspec", seconds, len(posterior.losses) - 1, *scores(posterior, *test)
-        from benchmarks import gpytorch_peer
+        x, y = x[: options.points], y[: options.points]
 
-        history = within(gpytorch_peer.matern(x, y, False), options.seconds or np.inf, 100)
-        seconds, (*lengths, variance, noise) = history[-1]
-        posterior = gp.condition(gp.Matern(1.5, np.array(lengths), variance), x, y, noise)
-        yield name, "GPyTorch", seconds, len(history), *scores(posterior, *test)
+        def row(label: str, steps: int, seconds: float, theta: np.ndarray) -> Row:
+            print(name, label, steps, seconds, theta.tolist(), file=sys.stderr)
+            return name, label, seconds, steps, *exact_scores(datasets.Split(x, y, *test), theta)
+
+        ours = fit_history(x, y)
+        yield row("jaxspec", len(ours) - 1, *ours[-1])
+        peer = within(gpytorch_peer.matern(x, y, options.stock), options.seconds or np.inf, 100)
+        yield row("GPyTorch", len(peer), *peer[-1])
+        early = [step for step in ours if step[0] <= peer[-1][0] / 3]
+        if 0 < len(early) < len(ours):
+            yield row("jaxspec, within a third", len(early) - 1, *early[-1])
 
     header = "set", "library", "seconds", "steps", "test error", "test log p", "95% covers"
     print_table(header, (row for name in options.sets for row in rows(name)))
@@ -287,6 +334,7 @@ def main() -> None:
     parser.add_argument("--sets", nargs="+", default=["pol", "elevators", "kin40k"])
     parser.add_argument("--points", type=int, help="training rows for gradient, uci and paper")
     parser.add_argument("--seconds", type=float, help="GPyTorch's time for each data set")
+    parser.add_argument("--stock", action="store_true", help="GPyTorch's own kernel, in uci")
     parser.add_argument("--products", type=int, default=15, help="for each probe, in paper")
     options = parser.parse_args()
     if unknown := set(options.experiments) - set(known):
