@@ -16,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from jaxspec.walking import walk
+
 
 def plain(array: Any) -> jax.ShapeDtypeStruct:
     """The shape and dtype alone."""
@@ -30,17 +32,8 @@ def without_mesh(jaxpr: core.Jaxpr, given: Sequence[Any] = ()) -> core.ClosedJax
 
 
 def _replay(jaxpr: core.Jaxpr, *inputs: Any) -> list[Any]:
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-
-    def read(atom: Any) -> Any:
-        # The type of a literal names the mesh too.
-        is_literal = isinstance(atom, core.Literal)
-        return np.array(atom.val, plain(atom.aval).dtype) if is_literal else values[atom]
-
-    for equation in jaxpr.eqns:
-        results = _apply(equation, [*map(read, equation.invars)])
-        values.update(zip(equation.outvars, results, strict=True))
-    return [*map(read, jaxpr.outvars)]
+    # The type of a literal names the mesh too.
+    return walk(jaxpr, inputs, _apply, lambda atom: np.array(atom.val, plain(atom.aval).dtype))
 
 
 def _apply(equation: Any, operands: list[Any]) -> Sequence[Any]:

@@ -18,6 +18,7 @@ from jax import Array
 from jax.extend import core
 
 from jaxspec.closures import Closure
+from jaxspec.walking import walk
 
 # The longest sums that gain. A derivative takes one more reduction over the pairs for each term.
 _LONGEST, _LONGEST_DIFFERENTIATED = 32, 12
@@ -62,15 +63,8 @@ def _value(array: Any, points: Any = ()) -> _Value:
 
 def _evaluate(jaxpr: core.Jaxpr, inputs: Sequence[_Value], longest: int) -> list[_Value]:
     """Runs every equation as it stands, except the sums. What they no longer need is dead code."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-
-    def read(atom: Any) -> _Value:
-        return _value(atom.val) if isinstance(atom, core.Literal) else values[atom]
-
-    for equation in jaxpr.eqns:
-        results = _apply(jaxpr, equation, [*map(read, equation.invars)], longest)
-        values.update(zip(equation.outvars, results, strict=True))
-    return [*map(read, jaxpr.outvars)]
+    apply = functools.partial(_apply, jaxpr, longest=longest)
+    return walk(jaxpr, inputs, apply, lambda atom: _value(atom.val))
 
 
 def _apply(jaxpr: core.Jaxpr, equation: Any, operands: list[_Value], longest: int) -> list[_Value]:
