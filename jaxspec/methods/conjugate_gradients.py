@@ -91,6 +91,39 @@ def solve(system: System, block: Array, target: Target, throw: bool) -> tuple[Ar
     return whole(solution), status
 
 
+class Iterate(NamedTuple):
+    """The state of conjugate gradients. A step is a turn and a move, for the `active` columns."""
+
+    solution: Array
+    residual: Array
+    direction: Array
+    energy: Array
+    """rᴴz at the last turn."""
+
+    @classmethod
+    def at(cls, solution: Array, residual: Array) -> Iterate:
+        """The state before the first turn."""
+        ones = jnp.ones(residual.shape[1], residual.real.dtype)
+        return cls(solution, residual, jnp.zeros_like(residual), ones)
+
+    def turned(self, z: Array, active: Array) -> Iterate:
+        """With the next direction, given the preconditioned residual."""
+        energy = inner(self.residual, z)
+        beta = _ratio(energy, self.energy, active)
+        return self._replace(direction=z + beta * self.direction, energy=energy)
+
+    def moved(self, image: Array, active: Array) -> tuple[Iterate, Array]:
+        """At the minimum along p, given A p, and whether pᴴAp > 0, without which it stays."""
+        curvature = inner(self.direction, image)
+        alpha = _ratio(self.energy, curvature, active & (curvature > 0))
+        solution, residual = self.solution + alpha * self.direction, self.residual - alpha * image
+        return self._replace(solution=solution, residual=residual), curvature > 0
+
+
+def _ratio(top: Array, bottom: Array, wanted: Array) -> Array:
+    return jnp.where(wanted, top / jnp.where(wanted, bottom, 1), 0)[None, :]
+
+
 class _Progress(NamedTuple):
     solution: Array
     residual: Array
@@ -127,7 +160,7 @@ def iterate(system: System, block: Array, target: Target) -> tuple[Array, Any]:
         guess = normalized(jnp.nan_to_num(system.guess, posinf=0, neginf=0))[0]
         image = system.operator.matmat(guess) / scale
         curvature = inner(guess, image)
-        length = jnp.where(curvature > 0, inner(guess, block) / curvature, 0)[None, :]
+        length = _ratio(inner(guess, block), curvature, curvature > 0)
         start = start._replace(solution=length * guess, residual=block - length * image)
     end, _ = lax.while_loop(proceed, restart, (start, jnp.int32(0)))
     stopped_short = misses(end) | (end.steps >= system.max_steps)
@@ -141,30 +174,21 @@ def _descend(system: System, start: _Progress, goals: Array) -> _Progress:
     """Conjugate gradients on A / scale, until each updated ‖r‖² is within its goal."""
     scale, factor = system.inspection.scale, system.factor
 
-    def unfinished(at: _Progress) -> Array:
+    def unfinished(at: Iterate) -> Array:
         return inner(at.residual, at.residual) > goals
 
-    def step(carry: tuple[_Progress, Array, Array, Array]) -> tuple[_Progress, Array, Array, Array]:
-        at, direction, previous, active = carry
+    def step(carry: tuple) -> tuple:
+        at, active, steps, _ = carry
         z = at.residual if factor is None else scale * factor.rmatmat(factor.matmat(at.residual))
-        energy = inner(at.residual, z)
-        beta = jnp.where(active, energy / jnp.where(active, previous, 1), 0)
-        direction = z + beta[None, :] * direction
-        image = system.operator.matmat(direction) / scale
-        curvature = inner(direction, image)
-        moving = active & (curvature > 0)
-        alpha = jnp.where(moving, energy / jnp.where(moving, curvature, 1), 0)[None, :]
-        at = _Progress(
-            at.solution + alpha * direction,
-            at.residual - alpha * image,
-            at.steps + 1,
-            jnp.any(active & ~moving),
-        )
-        return at, direction, energy, unfinished(at)
+        at = at.turned(z, active)
+        at, is_convex = at.moved(system.operator.matmat(at.direction) / scale, active)
+        return at, unfinished(at), steps + 1, jnp.any(active & ~is_convex)
 
-    def proceed(carry: tuple[_Progress, Array, Array, Array]) -> Array:
-        at, *_, active = carry
-        return active.any() & ~at.indefinite & (at.steps < system.max_steps)
+    def proceed(carry: tuple) -> Array:
+        _, active, steps, indefinite = carry
+        return active.any() & ~indefinite & (steps < system.max_steps)
 
-    first = (start, jnp.zeros_like(start.residual), jnp.ones_like(goals), unfinished(start))
-    return lax.while_loop(proceed, step, first)[0]
+    at = Iterate.at(start.solution, start.residual)
+    first = at, unfinished(at), start.steps, start.indefinite
+    at, _, *rest = lax.while_loop(proceed, step, first)
+    return _Progress(at.solution, at.residual, *rest)

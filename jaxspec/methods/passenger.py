@@ -2,36 +2,19 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspec.methods.conjugate_gradients import Iterate
 from jaxspec.operators import AbstractOperator
-from jaxspec.operators.base import inner
+
+Passenger = Iterate
+"""Conjugate gradients for A⁻¹B, which takes a step whenever something else multiplies by A."""
 
 
-class Passenger(NamedTuple):
-    """Conjugate gradients for A⁻¹B, which takes a step whenever something else multiplies by A."""
-
-    solution: Array
-    residual: Array
-    direction: Array
-
-    @classmethod
-    def boarding(cls, block: Array) -> Passenger:
-        """The start, for columns of about unit size."""
-        return cls(jnp.zeros_like(block), block, block)
-
-    def advanced(self, image: Array) -> Passenger:
-        """The next step, given A times `direction`."""
-        energy, curvature = inner(self.residual, self.residual), inner(self.direction, image)
-        moving = (curvature > 0) & (energy > jnp.finfo(energy.dtype).eps ** 2)
-        alpha = jnp.where(moving, energy / jnp.where(moving, curvature, 1), 0)[None, :]
-        residual = self.residual - alpha * image
-        beta = jnp.where(moving, inner(residual, residual) / jnp.where(moving, energy, 1), 0)
-        solution = self.solution + alpha * self.direction
-        return Passenger(solution, residual, residual + beta[None, :] * self.direction)
+def boarding(block: Array) -> Passenger:
+    """The start, for columns of about unit size."""
+    return Iterate.at(jnp.zeros_like(block), block).turned(block, jnp.asarray(True))
 
 
 def shared_product(
@@ -42,4 +25,6 @@ def shared_product(
         return operator.matmat(block), None
     images = operator.matmat(jnp.hstack([block, passenger.direction]))
     own, other = jnp.split(images, [block.shape[1]], axis=1)
-    return own, passenger.advanced(lax.stop_gradient(other))
+    active = passenger.energy > jnp.finfo(passenger.energy.dtype).eps ** 2
+    passenger, is_convex = passenger.moved(lax.stop_gradient(other), active)
+    return own, passenger.turned(passenger.residual, active & is_convex)

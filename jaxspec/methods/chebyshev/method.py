@@ -25,7 +25,7 @@ from jaxspec.methods.chebyshev.setup import Setup, conditioned, purpose
 from jaxspec.methods.checks import as_key, as_square
 from jaxspec.methods.derivatives import constant
 from jaxspec.methods.interval import Knowledge
-from jaxspec.methods.passenger import Passenger
+from jaxspec.methods.passenger import Passenger, boarding
 from jaxspec.operators import AbstractOperator, Interval, Preconditioned, Preconditioner, jacobi
 from jaxspec.operators.base import normalized
 from jaxspec.probes import Budget, Colored, positive_integer
@@ -110,7 +110,7 @@ class Chebyshev(AbstractMethod):
         choices = self._choices(log, operator, key)
         factor = None if choices.preconditioner is None else choices.preconditioner.factor
         block = constant(block if factor is None else factor.matmat(block))
-        passenger = Passenger.boarding(normalized(block)[0])
+        passenger = boarding(normalized(block)[0])
         result, _, passenger = run(self, log, operator, key, choices, False, passenger)
         guess = cast(Passenger, passenger).solution
         return result, guess if factor is None else factor.rmatmat(guess)
