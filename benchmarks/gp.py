@@ -30,9 +30,10 @@ import jaxspec as js
 from benchmarks.harness import print_machine, print_table, timed
 from jaxspec import datasets
 from jaxspec.applications import gp
-from jaxspec.applications.gp import fitting
+from jaxspec.applications.gp import objective
 
 Row = tuple[Any, ...]
+History = list[tuple[float, np.ndarray]]
 
 
 def exact_loss(x: np.ndarray, y: np.ndarray, theta: Any) -> float:
@@ -60,9 +61,9 @@ def exact_optimum(x: np.ndarray, y: np.ndarray, near: Any, box: Any = None) -> f
     ).fun
 
 
-def parameters(posterior: gp.Posterior) -> np.ndarray:
+def parameters(model: Any) -> np.ndarray:
     """The length scales, the variance and the noise."""
-    return np.hstack(jax.tree.leaves((posterior.kernel, posterior.noise))).astype(float)
+    return np.hstack(jax.tree.leaves((model.kernel, model.noise))).astype(float)
 
 
 def scores(posterior: gp.Posterior, x: np.ndarray, y: np.ndarray) -> tuple[float, float, float]:
@@ -79,7 +80,7 @@ def judged(means: np.ndarray, variances: np.ndarray, y: np.ndarray) -> tuple[flo
     return float(abs(errors).mean() / abs(y - y.mean()).mean()), float(density), float(covered)
 
 
-def within(steps: Iterator[tuple[float, np.ndarray]], seconds: float, most: int = 10**6) -> list:
+def within(steps: Iterator[tuple[float, np.ndarray]], seconds: float, most: int = 10**6) -> History:
     """The steps up to the first that ends after `seconds`."""
     history = [next(steps)]
     while history[-1][0] < seconds and len(history) < most:
@@ -87,39 +88,44 @@ def within(steps: Iterator[tuple[float, np.ndarray]], seconds: float, most: int 
     return history
 
 
+def fit_history(kernel: Any, x: np.ndarray, y: np.ndarray, **options: Any) -> History:
+    """Seconds and parameters for each model that `fit` holds on all the rows, and for its last."""
+    history, start, moved = [], time.perf_counter(), objective.moved
+
+    def spy(model: Any, step: Any) -> Any:
+        if isinstance(step, np.ndarray) and len(model.residuals) == len(y):
+            history.append((time.perf_counter() - start, parameters(model)))
+        return moved(model, step)
+
+    with unittest.mock.patch.object(objective, "moved", spy):
+        last = parameters(gp.fit(kernel, x, y, key=jax.random.key(0), **options))
+    return [*history, (time.perf_counter() - start, last)]
+
+
 def series(data: datasets.Split, length: float, spacing: float, seconds: float) -> Iterator[Row]:
     """Both libraries from one start, scored by the exact loss and by one posterior's formulas."""
-    x, y, *test = data
-    units = np.array([length, y.var(), y.var()])
-    posterior, taken = timed(
-        lambda: gp.fit(
-            gp.RBF(length, y.var()),
-            x,
-            y,
-            noise=0.1 * y.var(),
-            grid=1,
-            guess=False,
-            key=jax.random.key(0),
-        )
-    )
-    best = exact_optimum(x, y, parameters(posterior))
-    excess = exact_loss(x, y, parameters(posterior)) - best
-    yield "jaxspec", taken, len(posterior.losses) - 1, excess, *scores(posterior, *test)
-
     from benchmarks import gpytorch_peer
 
-    peer = gpytorch_peer.interpolated_rbf(
-        x[:, None] / length, y / y.std(), int(np.ptp(x) / spacing)
-    )
-    history = within(peer, seconds)
-    checked = np.unique(np.linspace(0, len(history) - 1, 24).astype(int))
-    excesses = {step: exact_loss(x, y, units * history[step][1]) - best for step in checked}
-    close = next((step for step in checked if excesses[step] < 3e-3), None)
-    for label, step in (("first within 3e-3", close), ("best", min(checked, key=excesses.get))):
-        if step is not None:
-            *kernel, noise = units * history[step][1]
+    x, y, *test = data
+    ours = fit_history(gp.RBF(length, y.var()), x, y, noise=0.1 * y.var(), grid=1, guess=False)
+    best = exact_optimum(x, y, ours[-1][1])
+
+    def rows(library: str, history: History, first: int, goal: float) -> Iterator[Row]:
+        excesses = [exact_loss(x, y, theta) - best for _, theta in history]
+        close = [step for step, excess in enumerate(excesses) if excess < goal][:1]
+        # `fit` decides when it is done. The peer has no such rule, and gets its best step.
+        end = {len(history) - 1: "end"} if history is ours else {np.argmin(excesses): "best"}
+        labels = dict.fromkeys(close, f"first within {goal}") | end
+        for step, label in labels.items():
+            taken, (*kernel, noise) = history[step]
             scored = scores(gp.condition(gp.RBF(*kernel), x, y, noise, grid=1), *test)
-            yield f"GPyTorch, {label}", history[step][0], step + 1, excesses[step], *scored
+            yield f"{library}, {label}", taken, first + step, excesses[step], *scored
+
+    yield from rows("jaxspec", ours, 0, 5e-4)
+    nodes = int(np.ptp(x) / spacing)
+    peer = gpytorch_peer.interpolated_rbf(x[:, None] / length, y / y.std(), nodes)
+    units = np.array([length, y.var(), y.var()])
+    yield from rows("GPyTorch", [(t, units * theta) for t, theta in within(peer, seconds)], 1, 3e-3)
 
 
 SERIES = "library", "seconds", "steps", "loss − optimum", "test error", "test log p", "95% covers"
@@ -237,20 +243,6 @@ def exact_scores(data: datasets.Split, theta: np.ndarray) -> tuple[float, float,
     return judged(white[:, 0] @ white[:, 1:], variances, y_test)
 
 
-def fit_history(x: np.ndarray, y: np.ndarray) -> list[tuple[float, np.ndarray]]:
-    """Seconds and parameters at each step of a default `fit` on all the rows, and at its end."""
-    history, start, moved = [], time.perf_counter(), fitting._moved
-
-    def spy(model: Any, step: Any) -> Any:
-        if isinstance(step, np.ndarray) and len(model.residuals) == len(y):
-            history.append((time.perf_counter() - start, parameters(model)))
-        return moved(model, step)
-
-    with unittest.mock.patch.object(fitting, "_moved", spy):
-        posterior = gp.fit(gp.Matern(1.5, np.ones(x.shape[1])), x, y, key=jax.random.key(0))
-    return [*history, (time.perf_counter() - start, parameters(posterior))]
-
-
 def uci(options: argparse.Namespace) -> None:
     """Targets: GPyTorch's test log-likelihood after 100 steps in a third of its time, or better."""
     from benchmarks import gpytorch_peer
@@ -263,7 +255,7 @@ def uci(options: argparse.Namespace) -> None:
             print(name, label, steps, seconds, theta.tolist(), file=sys.stderr)
             return name, label, seconds, steps, *exact_scores(datasets.Split(x, y, *test), theta)
 
-        ours = fit_history(x, y)
+        ours = fit_history(gp.Matern(1.5, np.ones(x.shape[1])), x, y)
         yield row("jaxspec", len(ours) - 1, *ours[-1])
         peer = within(gpytorch_peer.matern(x, y, options.stock), options.seconds or np.inf, 100)
         yield row("GPyTorch", len(peer), *peer[-1])

@@ -53,42 +53,42 @@ def gaussian_logpdf(
 @compiled
 def _from_precision(method: Any, Q: AbstractOperator, y: Array, key: Array) -> tuple[Array, Any]:
     columns = Columns.of(y, Q)
-    determinant = estimate(functions.log, Q, key=key, method=method)
+    logdet = estimate(functions.log, Q, key=key, method=method)
     forms = inner(columns.block, Q.matmat(columns.block))
-    return _density(y, columns, forms, -determinant.value, determinant.status)
+    return _density(y, columns, forms, -logdet.value, logdet.status)
 
 
 @compiled
-def from_covariance(
-    method: Any, K: AbstractOperator, y: Array, key: Array, fixed_form: bool = False
-) -> tuple[Array, Any]:
-    """The log density and its status, for arguments that have been converted.
-
-    With `fixed_form`, the term yᴴK⁻¹y has no derivative in K, for a caller who has that already.
-    """
+def from_covariance(method: Any, K: AbstractOperator, y: Array, key: Array) -> tuple[Array, Any]:
+    """The log density and its status, for arguments that have been converted."""
     columns = Columns.of(y, K)
     if not y.size:
         return jnp.zeros(y.shape[1:], K.real_dtype), Status.ok
-    setup_key, inspection_key = jax.random.split(jax.random.fold_in(key, 3))
-    if method.needs_key:
-        preconditioner = products.preconditioner_for(method, K, setup_key)
-        if isinstance(method, Chebyshev) and method.setup is None:
-            K = Preconditioned(K, preconditioner)
-        determinant, guess = _determinant(method, K, columns.block, key)
-        system = products.system_for(
-            method, constant(K) if fixed_form else K, inspection_key, preconditioner
-        )
-        forms, status = _inverse_forms(system._replace(guess=guess), columns.block)
-    else:
-        determinant = estimate(functions.log, K, key=key, method=method)
-        solution, status = products.exactly(
-            functions.inverse, constant(K) if fixed_form else K, columns.block
-        )
-        forms = inner(columns.block, solution)
-    return _density(y, columns, forms, determinant.value, combined(determinant.status, status))
+    if isinstance(method, Chebyshev) and method.setup is None:
+        K = Preconditioned(K, products.preconditioner_for(method, K, _solve_keys(key)[0]))
+    logdet, guess = determinant(method, K, columns.block, key)
+    forms, status = inverse_forms(method, K, columns.block, key, guess)
+    return _density(y, columns, forms, logdet.value, combined(logdet.status, status))
 
 
-def _determinant(
+def inverse_forms(
+    method: Any, K: AbstractOperator, block: Array, key: Array, guess: Array | None
+) -> tuple[Array, Any]:
+    """yᴴK⁻¹y for each column, and a status."""
+    if not method.needs_key:
+        solution, status = products.exactly(functions.inverse, K, block)
+        return inner(block, solution), status
+    setup_key, inspection_key = _solve_keys(key)
+    preconditioner = products.preconditioner_for(method, K, setup_key)
+    system = products.system_for(method, K, inspection_key, preconditioner)
+    return _inverse_forms(system._replace(guess=guess), block)
+
+
+def _solve_keys(key: Array) -> Array:
+    return jax.random.split(jax.random.fold_in(key, 3))
+
+
+def determinant(
     method: Any, K: AbstractOperator, block: Array, key: Array
 ) -> tuple[Estimate, Array | None]:
     """log det K, and a start for the solve if it can share the products at little cost."""

@@ -1,8 +1,6 @@
 """Maximum marginal likelihood, by Newton steps on unbiased gradients.
 
-The curvature is the average information (Gilmour, Thompson and Cullis, 1995), which for
-C = K + noise · I and α = C⁻¹y is ½ (∂_i C α)ᵀ C⁻¹ (∂_j C α). Its mean is Fisher's information, and
-it needs one block solve and no trace. A fit then takes about ten steps, at any scale of the data.
+A fit takes about ten steps, at any scale of the data.
 """
 
 from __future__ import annotations
@@ -10,9 +8,7 @@ from __future__ import annotations
 import warnings
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
-import jax.flatten_util
 import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
@@ -20,53 +16,24 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaxspec.applications.gp import inputs, start
+from jaxspec.applications.gp import inputs, objective, start
 from jaxspec.applications.gp.layouts import Scattered
 from jaxspec.applications.gp.likelihood import Model, pose
+from jaxspec.applications.gp.objective import Failure, Point
 from jaxspec.applications.gp.posterior import Posterior, posterior_of
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.chebyshev import Chebyshev
-from jaxspec.methods.status import Refusal, Status
-from jaxspec.operators import Kernel
-from jaxspec.operators.base import matmul
+from jaxspec.methods.status import Refusal
 from jaxspec.probes import positive_integer
 from jaxspec.verbs.calling import method_and_key
-from jaxspec.verbs.gaussian import from_covariance
-from jaxspec.verbs.products import solve
 
 MAX_PARAMETERS = 256
 # The longest step in the logarithm of any parameter.
 _RADIUS = 1.5
 # Curvature, in nats, that stops parameters which the data do not determine from wandering.
 _RIDGE = 0.1
-# The least noise, in units of the round-off of a product with K.
-_NOISE_FLOOR = 200
 # With fewer points, a fit to a subset saves less time than it takes to compile.
 _PILOT_ABOVE = 6000
-
-
-class _Point(NamedTuple):
-    """The loss −log p(y) near one model. The last parameter is the logarithm of the noise."""
-
-    loss: Any
-    gradient: Any
-    curvature: Any
-    weights: Any
-    headroom: Any
-    """The logarithm of the noise over the least that round-off allows."""
-    headroom_gradient: Any
-    status: Any
-
-    @property
-    def ok(self) -> bool:
-        return all(np.isfinite(part).all() for part in self[:3])
-
-    @property
-    def cause(self) -> str:
-        """Why it is not ok. The solve for the curvature has no status of its own."""
-        # Products with a kernel matrix fail to add up only through round-off.
-        is_round_off = (self.status == Status.ok) | (self.status == Status.not_linear)
-        return Status[Status.ill_conditioned if is_round_off else self.status]
 
 
 def fit(
@@ -85,7 +52,7 @@ def fit(
     """The posterior under the kernel parameters and the noise that make y most likely.
 
     It stops when a step would gain less than the probes can resolve, and warns if `steps` run out
-    first. The loop runs on the host, around one compiled program, so `fit` cannot be traced.
+    first. The loop runs on the host, around compiled programs, so `fit` cannot be traced.
 
     Args:
         kernel: The form of the kernel, and a starting point. See `log_likelihood` for `x`, `y`,
@@ -101,7 +68,7 @@ def fit(
     mean = _default_mean(y) if mean is None else mean
     model, frame, _ = pose(kernel, x, y, 1.0 if noise is None else noise, grid, mean)
     steps, size = positive_integer(steps, "steps"), len(model.residuals)
-    count = 1 + sum(leaf.size for leaf in jax.tree.leaves(_trained(model)))
+    count = objective.count(model)
     if count > MAX_PARAMETERS:
         raise ValueError(
             f"`fit` takes up to {MAX_PARAMETERS} parameters, not {count}. For more, use "
@@ -150,7 +117,7 @@ def _pilot(starts: list[Model], method: AbstractMethod | None, key: Any, steps: 
 
 class _Descent(NamedTuple):
     model: Model
-    point: _Point
+    point: Point
     losses: list[float]
     trouble: str | None
 
@@ -165,51 +132,51 @@ def _descend(
     size = len(starts[0].residuals)
     probes = starts[0].layout.probes
     method, key = method_and_key(given or Chebyshev(probes, max_degree=4096), key)
-    tried = [(each, _evaluate(each, method, key)) for each in starts]
-    model, point = min(tried, key=lambda pair: float(pair[1].loss) if pair[1].ok else np.inf)
-    if not point.ok:
+    tried = [(each, objective.evaluate(each, method, key)) for each in starts]
+    model, point = min(tried, key=lambda pair: getattr(pair[1], "loss", np.inf))
+    if isinstance(point, Failure):
         raise Refusal(f"The likelihood cannot be computed at the starting values. {point.cause}")
 
     # Noise in the gradient costs about 1 / (2 · probes) nats for each parameter by itself.
     is_noisy = method.needs_key and size > probes
     tolerance = (len(point.gradient) / (2 * probes) if is_noisy else 1e-4) + 1e-5 * size
-    radius, losses, trouble = _RADIUS, [float(point.loss)], None
+    radius, losses, trouble = _RADIUS, [point.loss], None
     while True:
-        least = min(reserve - float(point.headroom), 0.0)
+        least = min(reserve - point.headroom, 0.0)
         step, gain = _newton_step(point, radius, least)
         if gain < tolerance:
             is_held_back = _newton_step(point, _RADIUS, least)[1] > 1 + tolerance
             return _Descent(model, point, losses, trouble if is_held_back else None)
         if len(losses) > steps:
             return _Descent(model, point, losses, f"The fit had not converged in {steps} steps.")
-        candidate = _moved(model, step.astype(model.noise.dtype))
-        trial = _evaluate(candidate, method, key)
-        fall = float(point.loss) - float(trial.loss)
-        # A small change is lost in the noise of the values, but the gradients also measure it.
-        if abs(fall) < 0.05 * size**0.5:
-            fall = -step @ (np.asarray(point.gradient) + np.asarray(trial.gradient)) / 2
-        if not trial.ok:
-            trouble = f"The fit stopped short of the optimum. {trial.cause}"
-        elif fall > 0:
-            model, point = candidate, trial
-        if not trial.ok or fall < gain / 4:
+        candidate = objective.moved(model, step.astype(model.noise.dtype))
+        trial = objective.evaluate(candidate, method, key)
+        if isinstance(trial, Failure):
+            fall, trouble = -np.inf, f"The fit stopped short of the optimum. {trial.cause}"
+        else:
+            fall = point.loss - trial.loss
+            # A small change is lost in the noise of the values, but the gradients also measure it.
+            if abs(fall) < 0.05 * size**0.5:
+                fall = -step @ (point.gradient + trial.gradient) / 2
+            if fall > 0:
+                model, point = candidate, trial
+        if fall < gain / 4:
             radius = abs(step).max() / 3
         elif fall > gain / 2:
             radius = min(2 * radius, _RADIUS)
-        losses.append(float(point.loss))
+        losses.append(point.loss)
 
 
-def _newton_step(point: _Point, radius: float, least: float) -> tuple[np.ndarray, float]:
+def _newton_step(point: Point, radius: float, least: float) -> tuple[np.ndarray, float]:
     """The minimum of the quadratic model in a box, and the gain that it predicts.
 
     The headroom changes by at least `least`. A larger or a smoother kernel uses it up too.
     """
-    gradient = np.asarray(point.gradient, np.float64)
-    values, vectors = np.linalg.eigh(np.asarray(point.curvature, np.float64))
+    gradient, slopes = point.gradient, point.headroom_gradient
+    values, vectors = np.linalg.eigh(point.curvature)
     roots = np.sqrt(np.maximum(values, 0) + _RIDGE)
     matrix, target = (vectors * roots).T, -(gradient @ vectors) / roots
     step = scipy.optimize.lsq_linear(matrix, target, (-radius, radius), method="bvls").x
-    slopes = np.asarray(point.headroom_gradient, np.float64)
     if slopes @ step < least:
         # On the limit, the noise follows the other parameters. The loss is then nearly linear in
         # the noise, so in its logarithm it has a curvature that the information leaves out.
@@ -222,51 +189,3 @@ def _newton_step(point: _Point, radius: float, least: float) -> tuple[np.ndarray
         ).x
         step = start + follow @ free
     return step, -gradient @ step - np.sum((matrix @ step) ** 2) / 2
-
-
-def _trained(model: Model) -> Any:
-    return eqx.filter(model.kernel, eqx.is_inexact_array)
-
-
-def _moved(model: Model, step: Any) -> Model:
-    kernel, noise = _moved_parameters(model.kernel, model.noise, step)
-    return model._replace(kernel=kernel, noise=noise)
-
-
-@eqx.filter_jit
-def _moved_parameters(kernel: Any, noise: Array, step: Array) -> tuple[Any, Array]:
-    _, unravel = jax.flatten_util.ravel_pytree(eqx.filter(kernel, eqx.is_inexact_array))
-    return kernel.moved(unravel(step[:-1])), noise * jnp.exp(step[-1])
-
-
-@eqx.filter_jit
-def _evaluate(model: Model, method: AbstractMethod, key: Array) -> _Point:
-    def loss(step: Array, residuals: Array) -> tuple[Array, Any]:
-        covariance = _moved(model, step).covariance(key)
-        density, status = from_covariance(method, covariance, residuals, key, fixed_form=True)
-        return -density, (covariance, status)
-
-    count, dtype = 1 + sum(x.size for x in jax.tree.leaves(_trained(model))), model.noise.dtype
-    here = jnp.zeros(count, dtype)
-    # The gradient in y is α.
-    (value, (covariance, status)), (gradient, weights) = jax.value_and_grad(
-        loss, (0, 1), has_aux=True
-    )(here, model.residuals)
-
-    changes = model.layout.sensitivities(lambda step: _moved(model, step).kernel, here, weights)
-    changes = changes.at[:, -1].set(model.noise * weights)
-    gradient -= matmul(weights, changes) / 2
-    solutions = solve(covariance, changes, 0.02, method=method, throw=False)
-    # This form is positive semidefinite however loose the solve.
-    curvature = matmul(solutions.T, covariance @ solutions) / 2
-    headroom = jax.value_and_grad(lambda step: _headroom(_moved(model, step)))(here)
-    return _Point(value, gradient, curvature, weights, *headroom, status)
-
-
-def _headroom(model: Model) -> Array:
-    """A product errs by ε times the root mean square norm of a row of K, found from a few rows."""
-    points = model.layout.points
-    rows = points[:: -(-len(points) // np.clip(2**19 // len(points), 4, 256))]
-    entries = Kernel(model.kernel, rows, points).to_dense() / model.noise
-    epsilon = max(float(jnp.finfo(entries.dtype).eps), 1e-11)
-    return -jnp.log(1e-6 + jnp.sum((_NOISE_FLOOR * epsilon * entries) ** 2) / len(rows)) / 2
