@@ -58,6 +58,11 @@ def test_sums_and_products_take_numbers_and_functions():
     np.testing.assert_allclose(kernel(np.ones(1), np.full(1, 2.0)), 10 * np.exp(-2) + 3)
 
 
+def test_a_composite_kernel_shows_its_values():
+    kernel = 2 * (gp.RBF(0.5) + gp.Custom(np.dot, c=[3, 4]))
+    assert repr(kernel) == "(RBF(lengthscale=0.5, variance=1) + Custom(dot, c=[3, 4])) * 2"
+
+
 def tilted(left, right):
     """Stationary, but not even in each coordinate alone."""
     return jnp.exp(-(jnp.sum(left - right) ** 2) / 9 - jnp.sum((left - right) ** 2) / 20)

@@ -159,6 +159,10 @@ class Custom(AbstractKernel):
     def __call__(self, left: Array, right: Array) -> Array:
         return jnp.reshape(self.function(left, right, **self.parameters), ())
 
+    def __repr__(self) -> str:
+        values = "".join(f", {name}={_shown(x)}" for name, x in self.parameters.items())
+        return f"Custom({getattr(self.function, '__name__', self.function)}{values})"
+
 
 class Constant(AbstractKernel):
     """What a number becomes in a sum or a product of kernels."""
@@ -178,6 +182,9 @@ class Constant(AbstractKernel):
 
     def guessed(self, guess: Guess) -> Constant:
         return Constant(jnp.full_like(self.variance, guess.variance))
+
+    def __repr__(self) -> str:
+        return _shown(self.variance)
 
 
 class Plain(AbstractKernel):
@@ -216,6 +223,9 @@ class Sum(_Pair):
         longer = Guess(4 * guess.lengthscale, 4 * guess.lengthscales, guess.variance / 2)
         return Sum(self.left.guessed(shorter), self.right.guessed(longer))
 
+    def __repr__(self) -> str:
+        return f"({self.left!r} + {self.right!r})"
+
 
 class Product(_Pair):
     """left · right."""
@@ -231,6 +241,9 @@ class Product(_Pair):
         left = self.left.guessed(guess)
         remaining = guess if left is self.left else guess._replace(variance=1.0)
         return Product(left, self.right.guessed(remaining))
+
+    def __repr__(self) -> str:
+        return f"{self.left!r} * {self.right!r}"
 
 
 def as_kernel(kernel: Any) -> AbstractKernel:
