@@ -16,6 +16,7 @@ LAYERS = [
     {"operators"},
     {"closures", "devices"},
     {"meshless"},
+    {"walking"},
     {"optim"},
     {"datasets"},
 ]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import equinox as eqx
-import jax
 import numpy as np
 from jax import Array
 
@@ -12,18 +11,13 @@ from jaxspec.operators.dense import AbstractDense, Dense
 
 
 class Cached(AbstractDense):
-    """Multiplies by `matrix`, the entries of `source`, and differentiates as `source` does.
+    """Multiplies by `matrix`, a constant copy of `source`, and differentiates as `source` does.
 
     A gradient through `Dense` holds several more arrays of that size. This holds none.
     """
 
     source: AbstractOperator
     matrix: Array
-
-    @classmethod
-    def of(cls, source: AbstractOperator) -> Cached:
-        """Evaluate the entries now."""
-        return cls(source, jax.lax.stop_gradient(source).to_dense())
 
     @property
     def shape(self) -> tuple[int, int]:

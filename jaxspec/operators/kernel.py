@@ -97,22 +97,7 @@ class Kernel(AbstractDense):
         return tile(self.function, jnp.asarray(point)[None], jnp.moveaxis(self._right, 0, -1))[0]
 
     def to_dense(self) -> Array:
-        if self.axis is not None:
-            return self._by_rows(self.axis, Kernel.to_dense)[: len(self.x)]
-        (height, width), cols = self.shape, jnp.moveaxis(self._right, 0, -1)
-        count = min(height, max(8, PAIRS // width))
-
-        @jax.checkpoint
-        def strip(start: Array) -> Array:
-            return tile(self.function, jax.lax.dynamic_slice_in_dim(self.x, start, count), cols)
-
-        # The last strip overlaps the one before it, since joining a remainder would copy them all.
-        def fill(index: Array, matrix: Array) -> Array:
-            return jax.lax.dynamic_update_slice_in_dim(
-                matrix, strip(index * count), index * count, 0
-            )
-
-        return jax.lax.fori_loop(0, -(-height // count), fill, jnp.zeros(self.shape, self.dtype))
+        return self._entries(in_place=False)
 
     def diagonal(self) -> Array:
         count = min(self.shape)
@@ -128,7 +113,9 @@ class Kernel(AbstractDense):
     def staged(self) -> AbstractOperator:
         if not self.store:
             return self
-        return Dense(self.to_dense()) if self._bytes <= _SMALL_BYTES else Cached.of(self)
+        if self._bytes <= _SMALL_BYTES:
+            return Dense(self.to_dense())
+        return Cached(self, jax.lax.stop_gradient(self)._entries(in_place=True))
 
     def sharded(self, axis: str) -> Kernel:
         devices.count(axis)
@@ -154,6 +141,25 @@ class Kernel(AbstractDense):
     def _bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def _entries(self, in_place: bool) -> Array:
+        """The matrix, in strips. `in_place` spares a copy, but XLA's gradient of it makes many."""
+        if self.axis is not None:
+            return self._by_rows(self.axis, Kernel._entries, (), in_place)[: len(self.x)]
+        (height, width), cols = self.shape, jnp.moveaxis(self._right, 0, -1)
+        most = max(8, PAIRS // width)
+        strip = jax.checkpoint(lambda rows: tile(self.function, rows, cols))
+        strips = _tiles(self.x, "edge", most)
+        if not in_place:
+            return jax.lax.collapse(jax.lax.map(strip, strips), 0, 2)[:height]
+
+        # Both slices are clamped, so the last strip overlaps the one before it.
+        def fill(index: Array, matrix: Array) -> Array:
+            start = index * strips.shape[1]
+            rows = jax.lax.dynamic_slice_in_dim(self.x, start, strips.shape[1])
+            return jax.lax.dynamic_update_slice_in_dim(matrix, strip(rows), start, 0)
+
+        return jax.lax.fori_loop(0, len(strips), fill, jnp.zeros(self.shape, self.dtype))
+
     def _products(self, right: Array, left: Array) -> tuple[Array, Array]:
         """A · right and Aᴴ · left, from one evaluation of each tile."""
         # Where the probes are spread over the same axis, each device multiplies by all the rows.
@@ -163,9 +169,9 @@ class Kernel(AbstractDense):
             return direct[: len(left)], adjoint[: len(right)]
         dtype = jnp.result_type(self.dtype, right, left)
         # Padding repeats a point, since k need not be finite at 0, and gives it no weight.
-        rows = _tiles(self.x, "edge", 0), _tiles(left.astype(dtype), "constant", 0)
-        points = jnp.moveaxis(_tiles(self._right, "edge"), 1, -1)
-        cols = points, _tiles(right.astype(dtype), "constant")
+        rows = _tiles(self.x, "edge", _TILE[0]), _tiles(left.astype(dtype), "constant", _TILE[0])
+        points = jnp.moveaxis(_tiles(self._right, "edge", _TILE[1]), 1, -1)
+        cols = points, _tiles(right.astype(dtype), "constant", _TILE[1])
 
         @jax.checkpoint
         def products(row: tuple[Array, Array], col: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -208,13 +214,14 @@ def _part_products(
         return direct + more, jax.lax.psum_scatter(adjoint, axis, tiled=True)
 
     zeros = jnp.zeros((len(left), right.shape[1]), jnp.result_type(part.dtype, right, left))
-    direct, adjoint = jax.lax.scan(add, zeros, (_tiles(numbers, "edge"), _tiles(right, "constant")))
+    pieces = _tiles(numbers, "edge", _TILE[1]), _tiles(right, "constant", _TILE[1])
+    direct, adjoint = jax.lax.scan(add, zeros, pieces)
     return direct, jax.lax.collapse(adjoint, 0, 2)[: len(right)]
 
 
-def _tiles(array: Array, padding: str, axis: int = 1) -> Array:
-    """The first axis cut into equal pieces no longer than this axis of a tile."""
-    count = -(-len(array) // _TILE[axis])
+def _tiles(array: Array, padding: str, most: int) -> Array:
+    """The first axis cut into equal pieces of at most `most`."""
+    count = -(-len(array) // most)
     size = -(-len(array) // count)
     widths = [(0, count * size - len(array))] + [(0, 0)] * (array.ndim - 1)
     return jnp.pad(array, widths, padding).reshape(count, size, *array.shape[1:])

@@ -53,10 +53,11 @@ def _tile_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         return eqx.filter_jvp(on_pairs, primals, tangents)
 
     def term(change: Array, slopes: Array) -> Array:
-        # This broadcast transposes to a product with ones, which XLA runs faster than a sum.
+        # XLA's sums over these axes are slow. So the forward pass adds term by term, and this
+        # broadcast transposes to a product with ones.
         column = jnp.broadcast_to(change[..., None, None], (*slopes.shape[:-1], 1))
         spread = matmul(column, jnp.ones((1, slopes.shape[-1]), slopes.dtype))
-        return jnp.sum(spread * slopes, axis=range(change.ndim))
+        return sum(jnp.unstack((spread * slopes).reshape(-1, *slopes.shape[-2:])))
 
     moving = jax.tree.map(lambda _, change: change is not None, function, tangents[0])
     terms = map(term, changes, jax.tree.leaves(gradients(function, moving, rows, cols)))
