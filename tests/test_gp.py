@@ -11,7 +11,7 @@ import scipy.stats
 
 import jaxspec as js
 from jaxspec.applications import gp
-from jaxspec.applications.gp import fitting
+from jaxspec.applications.gp import fitting, objective
 from jaxspec.applications.gp import posterior as posterior_module
 
 KEY = jax.random.key(0)
@@ -174,6 +174,17 @@ def test_a_fit_to_smooth_data_keeps_above_round_off_as_its_kernel_grows(monkeypa
     assert 150 < posterior.noise / round_off < 300
     means, _ = dense_posterior(posterior.kernel, x[:600], y[:600], posterior.noise, x[600:])
     assert np.median(abs(means - y[600:])) < 0.03
+
+
+def test_a_start_that_round_off_refuses_gets_more_noise(series, monkeypatch):
+    times, values = series
+    with jax.enable_x64(False):
+        usual = gp.fit(gp.RBF(), times, values, key=KEY)
+        lifted = objective.lifted
+        # With a tenth of the usual floor, the first starts are refused.
+        monkeypatch.setattr(objective, "lifted", lambda model, room: lifted(model, room - 2.3))
+        fitted = gp.fit(gp.RBF(15.0), times, values, key=KEY, noise=1e-12, guess=False)
+    np.testing.assert_allclose(fitted.noise, usual.noise, rtol=0.05)
 
 
 class Linear(eqx.Module):

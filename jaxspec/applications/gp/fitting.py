@@ -84,8 +84,8 @@ def fit(
     if guess and size > _PILOT_ABOVE and model.layout.points.shape[1] > 3:
         starts = [_pilot(starts, method, key, steps)]
 
-    model, point, losses, trouble = _descend(starts, method, key, steps)
-    if point.headroom < np.log(1.5) and model.noise.dtype == np.float32:
+    model, point, losses, trouble, reserve = _descend(starts, method, key, steps)
+    if point.headroom < reserve + np.log(1.5) and model.noise.dtype == np.float32:
         trouble = (
             f"The noise variance stopped at {model.noise:.2g}, the least that float32 allows "
             "here. For less, use float64 data and jax.config.update('jax_enable_x64', True)."
@@ -109,9 +109,9 @@ def _pilot(starts: list[Model], method: AbstractMethod | None, key: Any, steps: 
     whole, size = starts[0], len(starts[0].residuals)
     rows = np.random.default_rng(0).permutation(size)[: size // 5]
     data = {"layout": Scattered(whole.layout.points[rows]), "residuals": whole.residuals[rows]}
-    # Five times the points make up to √5 times the round-off.
-    thinned = [each._replace(**data) for each in starts]
-    found = _descend(thinned, method, key, steps, reserve=np.log(5) / 2).model
+    # Five times the points make rows of up to √5 times the norm.
+    reserve = np.log(5**0.5 * whole.layout.round_off / data["layout"].round_off)
+    found = _descend([each._replace(**data) for each in starts], method, key, steps, reserve).model
     return whole._replace(kernel=found.kernel, noise=found.noise)
 
 
@@ -120,6 +120,7 @@ class _Descent(NamedTuple):
     point: Point
     losses: list[float]
     trouble: str | None
+    reserve: float
 
 
 def _descend(
@@ -127,15 +128,12 @@ def _descend(
 ) -> _Descent:
     """A trust-region method, from the best of the starts. Every trial uses the same probes.
 
-    It keeps a headroom of `reserve`.
+    It keeps a headroom of `reserve`, or of more if the start needed that.
     """
     size = len(starts[0].residuals)
     probes = starts[0].layout.probes
     method, key = method_and_key(given or Chebyshev(probes, max_degree=4096), key)
-    tried = [(each, objective.evaluate(each, method, key)) for each in starts]
-    model, point = min(tried, key=lambda pair: getattr(pair[1], "loss", np.inf))
-    if isinstance(point, Failure):
-        raise Refusal(f"The likelihood cannot be computed at the starting values. {point.cause}")
+    model, point, reserve = _best_start(starts, method, key, reserve)
 
     # Noise in the gradient costs about 1 / (2 · probes) nats for each parameter by itself.
     is_noisy = method.needs_key and size > probes
@@ -146,9 +144,10 @@ def _descend(
         step, gain = _newton_step(point, radius, least)
         if gain < tolerance:
             is_held_back = _newton_step(point, _RADIUS, least)[1] > 1 + tolerance
-            return _Descent(model, point, losses, trouble if is_held_back else None)
+            return _Descent(model, point, losses, trouble if is_held_back else None, reserve)
         if len(losses) > steps:
-            return _Descent(model, point, losses, f"The fit had not converged in {steps} steps.")
+            trouble = f"The fit had not converged in {steps} steps."
+            return _Descent(model, point, losses, trouble, reserve)
         candidate = objective.moved(model, step.astype(model.noise.dtype))
         trial = objective.evaluate(candidate, method, key)
         if isinstance(trial, Failure):
@@ -165,6 +164,22 @@ def _descend(
         elif fall > gain / 2:
             radius = min(2 * radius, _RADIUS)
         losses.append(point.loss)
+
+
+def _best_start(
+    starts: list[Model], method: AbstractMethod, key: Array, reserve: float
+) -> tuple[Model, Point, float]:
+    """The start with the least loss, with its noise raised until round-off lets it be computed."""
+    failures: list[Failure] = []
+    for headroom in reserve + np.arange(4.0):
+        models = [objective.lifted(each, np.asarray(headroom, each.noise.dtype)) for each in starts]
+        tried = [(each, objective.evaluate(each, method, key)) for each in models]
+        if found := [(each, point) for each, point in tried if isinstance(point, Point)]:
+            return *min(found, key=lambda pair: pair[1].loss), headroom
+        failures = [point for _, point in tried if isinstance(point, Failure)]
+        if not any(failure.is_round_off for failure in failures):
+            break
+    raise Refusal(f"The likelihood cannot be computed at the starting values. {failures[0].cause}")
 
 
 def _newton_step(point: Point, radius: float, least: float) -> tuple[np.ndarray, float]:

@@ -45,6 +45,11 @@ class AbstractLayout(eqx.Module):
         """How many probes a fit can afford. Larger data average out their noise anyway."""
         return int(np.clip(2 ** (18 - len(self.points).bit_length()), 4, 64))
 
+    @property
+    def round_off(self) -> float:
+        """How many times the usual round-off a product has."""
+        return 1.0
+
     def covariance(self, kernel: AbstractKernel, noise: Array, key: Array) -> AbstractOperator:
         """K + noise · I, with the set-up that the verbs can share."""
         preconditioner = self.preconditioner(constant(kernel), constant(noise), key)
@@ -84,6 +89,11 @@ class Scattered(AbstractLayout):
     def probes(self) -> int:
         # One pass over the matrix serves this many columns.
         return max(super().probes, 16)
+
+    @property
+    def round_off(self) -> float:
+        # The error of a sum grows with its length, until XLA cuts it into blocks.
+        return float(np.clip(len(self.points) / 1000, 1, 4)) ** 0.5
 
     def signal(self, kernel: AbstractKernel) -> AbstractOperator:
         return operators.Kernel(kernel, self.points)

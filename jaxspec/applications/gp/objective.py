@@ -45,6 +45,7 @@ class Failure(NamedTuple):
     """Why a model has no loss."""
 
     cause: str
+    is_round_off: bool
 
 
 def count(model: Model) -> int:
@@ -56,6 +57,12 @@ def moved(model: Model, step: Any) -> Model:
     """The model after a step in its parameters."""
     kernel, noise = _moved_parameters(model.kernel, model.noise, step)
     return model._replace(kernel=kernel, noise=noise)
+
+
+@eqx.filter_jit
+def lifted(model: Model, headroom: Array) -> Model:
+    """The model with its noise raised, if need be, for that much headroom."""
+    return model._replace(noise=jnp.fmax(model.noise, _least_noise(model) * jnp.exp(headroom)))
 
 
 def evaluate(model: Model, method: AbstractMethod, key: Array) -> Point | Failure:
@@ -70,8 +77,9 @@ def evaluate(model: Model, method: AbstractMethod, key: Array) -> Point | Failur
             return Point(*parts, weights=weights)
     # The solve for the curvature has no status of its own, and products with a kernel matrix fail
     # to add up only through round-off.
-    is_round_off = (status == Status.ok) | (status == Status.not_linear)
-    return Failure(Status[Status.ill_conditioned if is_round_off else status])
+    causes = Status.ok, Status.not_linear, Status.ill_conditioned
+    is_round_off = any(status == cause for cause in causes)
+    return Failure(Status[Status.ill_conditioned if is_round_off else status], is_round_off)
 
 
 @eqx.filter_jit
@@ -109,12 +117,20 @@ def _form(
 
 
 def _headroom(model: Model) -> Array:
+    return jnp.log(model.noise / _least_noise(model))
+
+
+def _least_noise(model: Model) -> Array:
     """A product errs by ε times the root mean square norm of a row of K, found from a few rows."""
     points = model.layout.points
     rows = points[:: -(-len(points) // np.clip(2**19 // len(points), 4, 256))]
-    entries = Kernel(model.kernel, rows, points).to_dense() / model.noise
-    epsilon = max(float(jnp.finfo(entries.dtype).eps), 1e-11)
-    return -jnp.log(1e-6 + jnp.sum((_NOISE_FLOOR * epsilon * entries) ** 2) / len(rows)) / 2
+    entries = Kernel(model.kernel, rows, points).to_dense()
+    unit = jax.lax.stop_gradient(jnp.maximum(abs(entries).max(), model.noise))
+    # The last term keeps the derivative finite for a kernel that vanishes.
+    norm = unit * jnp.sqrt(jnp.sum((entries / unit) ** 2) / len(rows) + 1e-6)
+    return (
+        _NOISE_FLOOR * model.layout.round_off * max(float(jnp.finfo(unit.dtype).eps), 1e-11) * norm
+    )
 
 
 def _trained(kernel: Any) -> Any:
