@@ -26,6 +26,8 @@ from jaxspec.operators.preconditioners import (
 _TILE = (256, 2048)
 # Only the best of each group of this many columns can be a neighbor, which shortens the selection.
 _GROUP = 8
+# The share that damping may add to the variance of a whitened row.
+_DAMPING = 0.03
 
 
 def vecchia(operator: AbstractOperator, key: Array) -> Preconditioner | None:
@@ -53,12 +55,14 @@ def vecchia(operator: AbstractOperator, key: Array) -> Preconditioner | None:
         diagonal = (entries[order] * weights * weights).real
         place = inverse_order(order)
         rough, shift = _low_rank(weights[:rank, None] * sample * weights[None, :], diagonal)
+        is_local = _Residual(scaled, diagonal, rough).is_local(shift)
         low_rank = jax.lax.cond(
-            _Residual(scaled, diagonal, rough).is_local(shift),
+            is_local,
             lambda: rough[place],
             lambda: _refined(Rescaled(operator, gentle), rough[place], shift),
         )
-        sparse, logdet = _Residual(scaled, diagonal, low_rank[order]).inverse_factor()
+        residual = _Residual(scaled, diagonal, low_rank[order])
+        sparse, logdet = residual.inverse_factor(jnp.where(is_local, 0, _DAMPING))
         sparse = RowSparse(sparse.weights[:, place], order[sparse.columns[:, place]])
         update = _inverse_root(sparse.matmat(low_rank))
         return Product(update, sparse), logdet + update.logdet()
@@ -147,8 +151,12 @@ class _Residual:
         scores, chosen = jax.lax.fori_loop(0, rows[-1] // width + 1, search, best)
         return jnp.where(scores >= 0, chosen, -1)
 
-    def inverse_factor(self) -> tuple[RowSparse, Array]:
-        """A lower triangular V with V R Vᴴ close to the identity, and log det V."""
+    def inverse_factor(self, damping: Array) -> tuple[RowSparse, Array]:
+        """A lower triangular V with V R Vᴴ close to the identity, and log det V.
+
+        Too few neighbors leave V nearly singular in some directions, more so as the size grows.
+        Shrinking each row's prediction prevents that, and adds at most `damping` to its variance.
+        """
 
         def whiten(columns: Array) -> Array:
             return whitening_rows(self.block(columns, columns), columns >= 0, 1)[0]
@@ -161,6 +169,10 @@ class _Residual:
         rows = jnp.arange(-(-self.size // height) * height, dtype=jnp.int32)
         strips = jax.lax.map(strip, jnp.minimum(rows, self.size - 1).reshape(-1, height))
         weights, columns = (jax.lax.collapse(each, 0, 2)[: self.size].T for each in strips)
+        explained = jnp.maximum(self.variance * weights[-1].real ** 2 - 1, 1)
+        most = min(self.size / 150_000, 0.2)
+        shrinkage = jnp.minimum(jnp.sqrt(damping / explained), most).astype(explained.dtype)
+        weights = weights.at[:-1].multiply(1 - shrinkage[None, :])
         return RowSparse(weights, columns), log_product(weights[-1].real)
 
 
