@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.operators import Kernel, kernel
+from jaxspec.operators import Dense, Kernel, kernel
 
 X, V = np.random.default_rng(0).normal(size=(2, 11, 14))
 LENGTHS = np.linspace(2, 5, 14)
@@ -92,3 +92,18 @@ def test_a_kernel_is_stored_only_when_it_fits():
         return Kernel(jnp.minimum, np.zeros(size, np.float32)).store
 
     assert stores(40_000) and not stores(41_000)
+
+
+def test_a_cached_kernel_gives_the_density_and_the_gradient_of_a_dense_one(monkeypatch):
+    x = np.random.default_rng(0).normal(size=(60, 3))
+
+    monkeypatch.setattr(kernel, "_SMALL_BYTES", 0)
+
+    def draw(form):
+        def density(lengths):
+            K = form(Kernel(lambda a, b: jnp.exp(-jnp.sum(((a - b) / lengths) ** 2)), x))
+            return js.gaussian_logpdf(x[:, 0], covariance=K.shift(0.1), key=jax.random.key(0))
+
+        return np.append(*jax.jit(jax.value_and_grad(density))(LENGTHS[:3]))
+
+    np.testing.assert_allclose(draw(lambda K: K), draw(lambda K: Dense(K.to_dense())), rtol=1e-7)
