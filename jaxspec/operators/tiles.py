@@ -57,7 +57,7 @@ def _tile_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         # broadcast transposes to a product with ones.
         column = jnp.broadcast_to(change[..., None, None], (*slopes.shape[:-1], 1))
         spread = matmul(column, jnp.ones((1, slopes.shape[-1]), slopes.dtype))
-        return sum(jnp.unstack((spread * slopes).reshape(-1, *slopes.shape[-2:])))
+        return jnp.asarray(sum(jnp.unstack((spread * slopes).reshape(-1, *slopes.shape[-2:]))))
 
     moving = jax.tree.map(lambda _, change: change is not None, function, tangents[0])
     terms = map(term, changes, jax.tree.leaves(gradients(function, moving, rows, cols)))

@@ -60,7 +60,7 @@ def moved(model: Model, step: Any) -> Model:
 
 
 @eqx.filter_jit
-def lifted(model: Model, headroom: Array) -> Model:
+def lifted(model: Model, headroom: np.ndarray) -> Model:
     """The model with its noise raised, if need be, for that much headroom."""
     return model._replace(noise=jnp.fmax(model.noise, _least_noise(model) * jnp.exp(headroom)))
 
