@@ -1,8 +1,8 @@
 """Gaussian processes against GPyTorch: python -m benchmarks.gp [EXPERIMENT ...].
 
 The default experiments, million, sound and humidity, take ten minutes. The others are `gradient`
-and `uci`, on the sets named by --sets, and `paper`. On two cores, `uci` takes hours for kin40k. Times
-include compilation, so leave JAX's persistent cache off.
+and `uci`, on the sets named by --sets, and `paper`. On two cores, `uci` takes hours for kin40k.
+Times include compilation, so leave JAX's persistent cache off.
 """
 
 from __future__ import annotations

@@ -128,9 +128,8 @@ def _least_noise(model: Model) -> Array:
     unit = jax.lax.stop_gradient(jnp.maximum(abs(entries).max(), model.noise))
     # The last term keeps the derivative finite for a kernel that vanishes.
     norm = unit * jnp.sqrt(jnp.sum((entries / unit) ** 2) / len(rows) + 1e-6)
-    return (
-        _NOISE_FLOOR * model.layout.round_off * max(float(jnp.finfo(unit.dtype).eps), 1e-11) * norm
-    )
+    epsilon = max(float(jnp.finfo(unit.dtype).eps), 1e-11)
+    return _NOISE_FLOOR * model.layout.round_off * epsilon * norm
 
 
 def _trained(kernel: Any) -> Any:
