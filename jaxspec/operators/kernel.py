@@ -19,7 +19,7 @@ from jaxspec.closures import Closure
 from jaxspec.operators.base import AbstractOperator, adjoint_matmul, floating, matmul
 from jaxspec.operators.cached import Cached
 from jaxspec.operators.dense import AbstractDense, Dense
-from jaxspec.operators.tiles import PAIRS, tile
+from jaxspec.operators.tiles import PAIRS, pieces, tile
 from jaxspec.operators.unrolling import unrolled
 
 _STORED_BYTES = 6 * 2**30
@@ -148,7 +148,7 @@ class Kernel(AbstractDense):
         (height, width), cols = self.shape, jnp.moveaxis(self._right, 0, -1)
         most = max(8, PAIRS // width)
         strip = jax.checkpoint(lambda rows: tile(self.function, rows, cols))
-        strips = _tiles(self.x, "edge", most)
+        strips = pieces(self.x, "edge", most)
         if not in_place:
             return jax.lax.collapse(jax.lax.map(strip, strips), 0, 2)[:height]
 
@@ -169,9 +169,9 @@ class Kernel(AbstractDense):
             return direct[: len(left)], adjoint[: len(right)]
         dtype = jnp.result_type(self.dtype, right, left)
         # Padding repeats a point, since k need not be finite at 0, and gives it no weight.
-        rows = _tiles(self.x, "edge", _TILE[0]), _tiles(left.astype(dtype), "constant", _TILE[0])
-        points = jnp.moveaxis(_tiles(self._right, "edge", _TILE[1]), 1, -1)
-        cols = points, _tiles(right.astype(dtype), "constant", _TILE[1])
+        rows = pieces(self.x, "edge", _TILE[0]), pieces(left.astype(dtype), "constant", _TILE[0])
+        points = jnp.moveaxis(pieces(self._right, "edge", _TILE[1]), 1, -1)
+        cols = points, pieces(right.astype(dtype), "constant", _TILE[1])
 
         @jax.checkpoint
         def products(row: tuple[Array, Array], col: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -214,14 +214,6 @@ def _part_products(
         return direct + more, jax.lax.psum_scatter(adjoint, axis, tiled=True)
 
     zeros = jnp.zeros((len(left), right.shape[1]), jnp.result_type(part.dtype, right, left))
-    pieces = _tiles(numbers, "edge", _TILE[1]), _tiles(right, "constant", _TILE[1])
-    direct, adjoint = jax.lax.scan(add, zeros, pieces)
+    own = pieces(numbers, "edge", _TILE[1]), pieces(right, "constant", _TILE[1])
+    direct, adjoint = jax.lax.scan(add, zeros, own)
     return direct, jax.lax.collapse(adjoint, 0, 2)[: len(right)]
-
-
-def _tiles(array: Array, padding: str, most: int) -> Array:
-    """The first axis cut into equal pieces of at most `most`."""
-    count = -(-len(array) // most)
-    size = -(-len(array) // count)
-    widths = [(0, count * size - len(array))] + [(0, 0)] * (array.ndim - 1)
-    return jnp.pad(array, widths, padding).reshape(count, size, *array.shape[1:])

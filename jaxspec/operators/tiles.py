@@ -20,6 +20,14 @@ from jaxspec.operators.unrolling import unrolled
 PAIRS = 2**17
 
 
+def pieces(array: Array, padding: str, most: int) -> Array:
+    """The first axis cut into equal pieces of at most `most`."""
+    count = -(-len(array) // most)
+    size = -(-len(array) // count)
+    widths = [(0, count * size - len(array))] + [(0, 0)] * (array.ndim - 1)
+    return jnp.pad(array, widths, padding).reshape(count, size, *array.shape[1:])
+
+
 def on_pairs(function: Closure, rows: Array, cols: Array) -> Any:
     """function(rows[i], cols[..., j]), with i and j as the last two axes of each result."""
     along_row = jax.vmap(unrolled, (None, None, -1), -1)

@@ -101,8 +101,6 @@ class Scattered(AbstractLayout):
     def sensitivities(self, kernel_at: Callable[[Array], Any], at: Array, vector: Array) -> Array:
         # The gradient of each entry takes one pass over K, and forward mode one a parameter.
         kernel, cols, size = kernel_at(at), self.points.T, len(vector)
-        count = -(-size // max(tiles.PAIRS // size, 1))
-        strips = jnp.pad(self.points, ((0, -size % count), (0, 0)), "edge")
 
         def strip(rows: Array) -> Array:
             slopes = jax.tree.leaves(tiles.gradients(kernel, eqx.is_inexact_array, rows, cols))
@@ -112,7 +110,7 @@ class Scattered(AbstractLayout):
         def values(at: Array) -> Array:
             return ravel_pytree(eqx.filter(kernel_at(at), eqx.is_inexact_array))[0]
 
-        sums = jax.lax.map(strip, strips.reshape(count, -1, len(cols)))
+        sums = jax.lax.map(strip, tiles.pieces(self.points, "edge", max(tiles.PAIRS // size, 1)))
         return matmul(jax.lax.collapse(sums, 0, 2)[:size], jax.jacfwd(values)(at))
 
 

@@ -23,6 +23,7 @@ from jaxspec.methods.checks import as_key
 from jaxspec.methods.status import Status, first_failure, raising
 from jaxspec.operators import AbstractOperator
 from jaxspec.operators.base import matmul
+from jaxspec.operators.tiles import pieces
 from jaxspec.probes import positive_integer
 from jaxspec.verbs.products import solve
 
@@ -159,9 +160,7 @@ def _tail_product(
 
 def _in_blocks(fn: Callable[[Array], Array], points: Array, rows: int) -> Array:
     """`fn` on equal blocks of the points, with its results joined along their first axis."""
-    count = -(-len(points) // max(_BLOCK_ENTRIES // rows, 1))
-    padded = jnp.pad(points, ((0, -len(points) % count), (0, 0)), "edge")
-    results = jax.lax.map(fn, padded.reshape(count, -1, points.shape[1]))
+    results = jax.lax.map(fn, pieces(points, "edge", max(_BLOCK_ENTRIES // rows, 1)))
     return jax.lax.collapse(results, 0, 2)[: len(points)]
 
 
