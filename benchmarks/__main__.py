@@ -4,8 +4,6 @@ Each benchmark runs in a process of its own, and its tables go to FOLDER/figures
 hardware and the versions. One that fails, for want of data or of a peer, leaves its error there.
 """
 
-from __future__ import annotations
-
 import argparse
 import subprocess
 import sys

@@ -6,8 +6,6 @@
 The second line holds the large cases. Seconds include compilation. Decoding bikes.mp4 needs PyAV.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
 from collections.abc import Callable, Iterator

@@ -1,8 +1,6 @@
 """Do the 95% intervals hold the truth? Targets: 92% of 200 runs, and an error bar under twice the
 true error. Arguments choose among the matrices."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterator
 from typing import Any

@@ -4,8 +4,6 @@ softImpute is given every advantage: its penalty and rank are tuned beforehand, 
 as the test error is good enough. The time of `fit` includes compilation and the choice of penalty.
 """
 
-from __future__ import annotations
-
 import argparse
 import time
 from collections.abc import Iterator

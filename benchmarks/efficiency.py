@@ -3,8 +3,6 @@
 Arguments choose among the tables: logdet, gradients, functions, scaling and plot.
 """
 
-from __future__ import annotations
-
 import functools
 import itertools
 import math

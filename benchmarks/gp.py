@@ -5,8 +5,6 @@ and `uci`, on the sets named by --sets, and `paper`. On two cores, `uci` takes h
 Times include compilation, so leave JAX's persistent cache off.
 """
 
-from __future__ import annotations
-
 import argparse
 import concurrent.futures
 import multiprocessing

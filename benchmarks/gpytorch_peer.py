@@ -1,7 +1,5 @@
 """GPyTorch's training loops, for `benchmarks.gp`."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Iterator
 from typing import Any

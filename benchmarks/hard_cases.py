@@ -6,8 +6,6 @@ the size of the terms. linear_operator reports no error, so its scatter over see
 that has no log determinant is *wrong*.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -62,7 +60,7 @@ def verdict(make: Callable[..., Any], matrix: Matrix, terms: np.ndarray | None) 
     try:
         run = make(matrix)
         values, errors = np.array([run(seed) for seed in range(SEEDS)], np.float64).T
-    except (RuntimeError, ValueError):
+    except RuntimeError, ValueError:
         return "refused"
     if not np.isfinite(values).all():
         return "NaN"

@@ -1,7 +1,5 @@
 """Timing and reporting that all benchmarks share."""
 
-from __future__ import annotations
-
 import importlib.metadata
 import os
 import platform

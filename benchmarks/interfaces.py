@@ -5,8 +5,6 @@ The floor is the time of the products that the value takes, alone in a loop. A g
 four times that. Warm times are in milliseconds, for each member of a `vmap`.
 """
 
-from __future__ import annotations
-
 import collections
 import functools
 import math

@@ -7,8 +7,6 @@ first tries the same four settings for a quarter of that time, and keeps the bes
 out compilation, tuning and the exact evaluations for the plots.
 """
 
-from __future__ import annotations
-
 import argparse
 import math
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """The other libraries, behind one interface. Each uses 16 probes."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import warnings

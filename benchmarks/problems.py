@@ -1,7 +1,5 @@
 """The matrices of the benchmarks, with references that do not come from jaxspec."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass

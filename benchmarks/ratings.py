@@ -1,7 +1,5 @@
 """Ratings for the completion benchmarks: sources, biases and the error."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

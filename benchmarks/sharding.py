@@ -4,8 +4,6 @@ It compiles the default log det and its gradient in every parameter, and reads t
 arguments, results and temporary space. Nothing is timed, so simulated CPU devices will do.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -3,8 +3,6 @@
 Arguments choose among the sparse matrices, and `dense` alone leaves them all out.
 """
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any

@@ -6,8 +6,6 @@ For random estimates, the gain at equal error is the ratio of seconds × mean sq
 peer runs at the number of steps that is best for it. jaxspec runs with its defaults, in float32.
 """
 
-from __future__ import annotations
-
 import functools
 import statistics
 import sys

@@ -1,11 +1,12 @@
 """Unbiased, differentiable spectral sums tr f(A) for matrices too large to factor."""
 
 from jaxspec import degree, functions, operators, optim, plot, probes
+from jaxspec._jax.errors import Refusal
 from jaxspec.methods.base import Estimate
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.exact import Exact
 from jaxspec.methods.lanczos import Lanczos
-from jaxspec.methods.status import Refusal, Status
+from jaxspec.methods.status import Status
 from jaxspec.methods.subspace import Subspace
 from jaxspec.operators import as_operator
 from jaxspec.optim import Fit, minimize

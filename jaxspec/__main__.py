@@ -1,7 +1,5 @@
 """Estimate a spectral sum of a Matrix Market file, or with no file, run a short demonstration."""
 
-from __future__ import annotations
-
 import argparse
 import sys
 from typing import Any

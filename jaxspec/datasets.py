@@ -228,7 +228,7 @@ def _extra(module: str) -> ModuleType:
         raise ImportError(f"jaxspec.datasets needs {module}: install the extra `data`.") from error
 
 
-def _store() -> "Pooch":
+def _store() -> Pooch:
     pooch = _extra("pooch")
     store = pooch.create(os.environ.get("JAXSPEC_DATA") or pooch.os_cache("jaxspec"), base_url="")
     store.load_registry(Path(__file__).with_suffix(".txt"))

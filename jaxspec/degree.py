@@ -4,8 +4,6 @@ Dividing the j-th Chebyshev term by S_j makes the truncated series unbiased (Han
 2018). A law decides only the variance and the cost.
 """
 
-from __future__ import annotations
-
 import abc
 import numbers
 from collections.abc import Callable

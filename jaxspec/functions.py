@@ -1,7 +1,5 @@
 """The function f of a spectral sum tr f(A), and where it is defined."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import ClassVar, cast
@@ -14,7 +12,7 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxspec.closures import Closure
+from jaxspec._jax.closures import Closure
 from jaxspec.operators import Interval
 
 __all__ = ["SpectralFunction", "exp", "inverse", "log", "power", "xlogx"]

@@ -3,8 +3,6 @@
 Each function draws on `ax`, or on new axes, and returns them. Other keywords style the line.
 """
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any

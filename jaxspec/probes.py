@@ -1,7 +1,5 @@
 """Random vectors v whose outer products v vᴴ sum, in the mean, to the identity."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from collections.abc import Callable

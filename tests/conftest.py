@@ -1,11 +1,7 @@
 import os
-from importlib.metadata import version
 
 # Test workers already fill the cores, and BLAS threads that wait for one spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# The suite's time goes into compiling, not into running. XLA's older emitter compiles in half.
-if version("jaxlib").startswith("0.10."):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import jax
 from hypothesis import settings

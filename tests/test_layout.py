@@ -13,15 +13,15 @@ LAYERS = [
     {"methods"},
     {"degree"},
     {"probes", "functions"},
+    {"preconditioners"},
     {"operators"},
-    {"closures", "devices"},
-    {"meshless"},
-    {"walking"},
     {"optim"},
+    {"arrays"},
+    {"_jax"},
     {"datasets"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
-ALONE = {"optim", "datasets"}
+ALONE = {"datasets"}
 ROOT = Path(jaxspec.__file__).parent
 
 

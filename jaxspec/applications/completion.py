@@ -4,8 +4,6 @@ A rating is modeled as a mean, a bias for the user, a bias for the item, and an 
 with a penalty on its singular values. Memory grows with the ratings, not with users × items.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import math

@@ -5,8 +5,6 @@ any form that `as_operator` takes. To use the weights of the first two, pass
 `adjacency(graph, weight)[0]`.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -19,11 +17,11 @@ import scipy.sparse
 from jax import Array
 from jax.core import Tracer
 
+from jaxspec._jax.derivatives import constant
 from jaxspec.functions import relative_exp
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.checks import as_key, as_square, inspect
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.status import Status
 from jaxspec.operators import AbstractOperator
 from jaxspec.probes import positive_integer

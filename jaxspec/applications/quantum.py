@@ -1,7 +1,5 @@
 """Thermal states of spin systems, and the state of greatest entropy that fits measurements."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import operator

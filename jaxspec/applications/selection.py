@@ -1,7 +1,5 @@
 """Choosing k of n items by a spectral sum: relax to weights in [0, 1], descend, and round."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -6,8 +6,6 @@ bounds the penalty by Σ_k f′(σ_k²) ‖L_k‖² plus a constant. Minimizing 
 regression for each row. Rows and columns take turns, and no turn raises the objective.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import jax
@@ -16,9 +14,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxspec.arrays import matmul
 from jaxspec.functions import SpectralFunction
 from jaxspec.operators import Sparse
-from jaxspec.operators.base import matmul
 from jaxspec.operators.sparse.product import Packed, pack
 
 # Each regression starts from the last solution, and is nearly diagonal in the singular vectors.

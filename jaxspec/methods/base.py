@@ -1,7 +1,5 @@
 """What every method of estimating tr f(A) takes and returns."""
 
-from __future__ import annotations
-
 import abc
 from typing import Any, ClassVar
 

@@ -10,8 +10,6 @@ The outermost bound from k independent vectors fails only if all k do. So δ can
 eight vectors need well under half the steps of one.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,9 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxspec.arrays import inner
 from jaxspec.methods.passenger import Passenger, shared_product
 from jaxspec.operators import AbstractOperator, Interval
-from jaxspec.operators.base import inner
 
 FAILURE_PROBABILITY = 1e-4
 

@@ -1,7 +1,5 @@
 """The preconditions that all methods share."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +9,7 @@ from jax import Array
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.status import Status, first_failure
 from jaxspec.operators import AbstractOperator, Interval, as_operator
-from jaxspec.operators.trial import trial
+from jaxspec.operators.spot_check import spot_check
 
 # Rounding moves an eigenvalue by a few ε‖A‖, so one this close to an end may lie on it.
 SLACK = 32
@@ -34,7 +32,7 @@ class Inspection(NamedTuple):
 
 def inspect(operator: AbstractOperator, key: Array) -> Inspection:
     """Test that the operator is finite, linear and Hermitian."""
-    scale, noise, is_hermitian = trial(operator, key)
+    scale, noise, is_hermitian = spot_check(operator, key)
     status = first_failure(
         (~jnp.isfinite(scale), Status.not_finite),
         (noise > 0.02, Status.not_linear),

@@ -3,18 +3,16 @@
 The columns share each product with A, and each keeps its own step lengths.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspec._jax.derivatives import constant
+from jaxspec.arrays import inner, normalized
 from jaxspec.methods.checks import Inspection, inspect
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.status import Status, combined, first_failure, poisoned, raising
 from jaxspec.operators import AbstractOperator, Preconditioner
-from jaxspec.operators.base import inner, normalized
 
 # Rounding parts the updated residual from the true one, so the iteration restarts from the latter.
 _ROUNDS = 3

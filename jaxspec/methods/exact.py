@@ -1,7 +1,5 @@
 """The reference: a dense eigendecomposition, with derivatives that hold at repeated eigenvalues."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
@@ -9,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspec._jax.derivatives import constant
+from jaxspec.arrays import matmul
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.checks import domain_status, inspect
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.status import combined
 from jaxspec.operators import AbstractOperator, Dense, Interval, jacobi
-from jaxspec.operators.base import matmul
 
 MAX_ROWS = 20_000
 

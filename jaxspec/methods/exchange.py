@@ -4,8 +4,6 @@ The number of steps depends on the data, and differences of residuals need float
 on the host. Each step is an update of rank one, in O(nk).
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import numpy as np

@@ -4,8 +4,6 @@ Each is a smooth function of a few sums. To first order its error is that of one
 with mean zero, so the error bars include the correlation between numerator and denominator.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxspec.devices import compiled
+from jaxspec._jax.derivatives import constant
+from jaxspec._jax.devices import compiled
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import Estimate
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.measure import AbstractMeasure
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
 

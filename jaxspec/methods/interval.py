@@ -1,7 +1,5 @@
 """The interval on which to expand f: sure to hold the spectrum, and tight where f cares."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp

@@ -1,7 +1,5 @@
 """Stochastic Lanczos quadrature (Ubaru, Chen and Saad, 2017): the biased baseline."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspec._jax.derivatives import constant, with_adjoint
+from jaxspec.arrays import inner, matmul
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import AbstractMethod, Estimate, error_bar
 from jaxspec.methods.checks import domain_status, inspect
-from jaxspec.methods.derivatives import constant, with_adjoint
 from jaxspec.methods.exact import divided_differences
 from jaxspec.methods.status import combined
 from jaxspec.operators import AbstractOperator, Interval
-from jaxspec.operators.base import inner, matmul
 from jaxspec.probes import Colored, Rademacher, positive_integer
 
 

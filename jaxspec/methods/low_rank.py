@@ -6,8 +6,6 @@ enter as it does for the nuclear norm, but strong ones are shrunk less. The pena
 and λ is lowered gradually so that components enter in order of strength.
 """
 
-from __future__ import annotations
-
 import math
 from collections import deque
 from typing import NamedTuple

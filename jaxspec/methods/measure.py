@@ -1,7 +1,5 @@
 """What a run keeps of a spectrum: the measure Σ_i (u_iᴴ O u_i) δ(λ_i), for an observable O."""
 
-from __future__ import annotations
-
 import abc
 from typing import Any, NamedTuple
 
@@ -10,14 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspec import functions
+from jaxspec._jax.derivatives import constant
+from jaxspec.arrays import matmul
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods import exact
 from jaxspec.methods.base import Estimate
 from jaxspec.methods.checks import domain_status
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.status import combined, poisoned
 from jaxspec.operators import AbstractOperator, Interval
-from jaxspec.operators.base import matmul
 
 PLOT_DEGREE = 256
 """The degree of a spectrum that has no function to resolve."""

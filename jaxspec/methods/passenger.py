@@ -1,7 +1,5 @@
 """Columns that ride along with another block, where a product costs one pass whatever its width."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 from jax import Array, lax
 

@@ -1,13 +1,12 @@
 """Why a result was refused, and how a refusal reaches the caller."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
-from jax.core import Tracer
+
+from jaxspec._jax.errors import checked
 
 
 class Status(eqx.Enumeration):
@@ -91,8 +90,7 @@ class Status(eqx.Enumeration):
     )
 
 
-class Refusal(RuntimeError):
-    """A verb's precondition failed. Under `jit`, JAX raises its own RuntimeError instead."""
+_MESSAGES = tuple(Status._index_to_message[1:])
 
 
 def first_failure(*checks: tuple[Any, Any]) -> Any:
@@ -119,10 +117,4 @@ def poisoned(value: Array, status: Any) -> Array:
 
 def raising(value: Array, status: Any) -> Array:
     """`value`, or an error that gives the status's message."""
-    failed = status != Status.ok
-    if isinstance(failed, Tracer):
-        # The gradient needs this factor too, so `jit(grad(...))` cannot drop the check as dead.
-        return value * status.error_if(jnp.ones((), value.dtype), failed)
-    if failed:
-        raise Refusal(Status[status])
-    return value
+    return checked(value, status._value, _MESSAGES)

@@ -9,8 +9,6 @@ whatever Q is. Its gradient treats the subspace exactly and takes f to be a stra
 bulk. Probes would add a variance of about n / probes times the squared gradient, and this has none.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -19,16 +17,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspec.devices import compiled
+from jaxspec._jax.derivatives import constant
+from jaxspec._jax.devices import compiled
+from jaxspec.arrays import matmul
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.chebyshev.deflation import orthonormal
 from jaxspec.methods.checks import as_key, as_square, domain_status, inspect
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.exact import Exact
 from jaxspec.methods.status import combined
 from jaxspec.operators import AbstractOperator, Dense, Interval
-from jaxspec.operators.base import matmul
 from jaxspec.probes import positive_integer
 
 

@@ -1,7 +1,5 @@
 """More probes, until the error bar meets a tolerance."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspec._jax import derivatives
+from jaxspec._jax.derivatives import constant
 from jaxspec.functions import SpectralFunction
-from jaxspec.methods import derivatives
 from jaxspec.methods.base import AbstractMethod, Estimate, error_bar
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.status import Status, combined, first_failure
 from jaxspec.operators import AbstractOperator
 

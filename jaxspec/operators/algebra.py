@@ -1,7 +1,5 @@
 """Operators made of other operators, and the knowledge that survives each construction."""
 
-from __future__ import annotations
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,7 +8,7 @@ from jax import Array
 
 from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
 from jaxspec.operators.dense import Dense
-from jaxspec.operators.trial import if_hermitian
+from jaxspec.operators.spot_check import if_hermitian
 
 
 class Wrapper(AbstractOperator):

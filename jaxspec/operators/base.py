@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 # The protocol's defaults are built from its own subclasses, which are looked up at call time.
 from jaxspec import operators
+from jaxspec.arrays import stored
 
 
 class Interval(NamedTuple):
@@ -21,15 +22,15 @@ class Interval(NamedTuple):
     lower: Array
     upper: Array
 
-    def intersect(self, other: "Interval") -> "Interval":
+    def intersect(self, other: Interval) -> Interval:
         """The tighter of the two at each end. A NaN end counts as unknown."""
         return Interval(jnp.fmax(self.lower, other.lower), jnp.fmin(self.upper, other.upper))
 
-    def plus(self, other: "Interval") -> "Interval":
+    def plus(self, other: Interval) -> Interval:
         """Weyl's inequality: holds the spectrum of a sum, given one interval for each term."""
         return Interval(self.lower + other.lower, self.upper + other.upper)
 
-    def times(self, other: "Interval") -> "Interval":
+    def times(self, other: Interval) -> Interval:
         """Every product of a point of each, with 0 · ∞ = 0."""
         corners = [jnp.where((x == 0) | (y == 0), 0, x * y) for x in self for y in other]
         return Interval(jnp.min(jnp.stack(corners)), jnp.max(jnp.stack(corners)))
@@ -38,7 +39,7 @@ class Interval(NamedTuple):
 class Preconditioner(NamedTuple):
     """A square `factor` W with W A Wᴴ close to the identity, and `logdet` = −log det WᴴW."""
 
-    factor: "AbstractOperator"
+    factor: AbstractOperator
     logdet: Array
 
 
@@ -166,40 +167,40 @@ class AbstractOperator(eqx.Module):
         """
         return max((child.gradient_columns for child in self._children()), default=1)
 
-    def staged(self) -> "AbstractOperator":
+    def staged(self) -> AbstractOperator:
         """The same matrix with the work that all products share done now, ahead of a loop.
 
         The result need only multiply: ask the original what it knows.
         """
         return self._map_children(lambda child: child.staged())
 
-    def sharded(self, axis: str) -> "AbstractOperator":
+    def sharded(self, axis: str) -> AbstractOperator:
         """The same matrix with its rows, or its data, spread over an axis of the current mesh."""
         return self._map_children(lambda child: child.sharded(axis))
 
-    def symmetrized(self) -> "AbstractOperator":
+    def symmetrized(self) -> AbstractOperator:
         """The same Hermitian matrix, with the derivatives of (A + Aᴴ)/2."""
         return operators.Symmetrized(self)
 
-    def rescaled(self, scaling: Array) -> "AbstractOperator":
+    def rescaled(self, scaling: Array) -> AbstractOperator:
         """D A D for D = diag(scaling), real. Override it if the entries can absorb D."""
         return operators.Sandwich(operators.Diagonal(scaling), self)
 
-    def sandwich(self, inner: "AbstractOperator") -> "AbstractOperator":
+    def sandwich(self, inner: AbstractOperator) -> AbstractOperator:
         """W A Wᴴ, where W is this operator."""
         return operators.Sandwich(self, inner)
 
-    def merged(self, other: "AbstractOperator") -> "AbstractOperator | None":
+    def merged(self, other: AbstractOperator) -> AbstractOperator | None:
         """The sum with `other` as one operator of this family, if there is one."""
         return None
 
-    def scaled(self, factor: Array) -> "AbstractOperator":
+    def scaled(self, factor: Array) -> AbstractOperator:
         """The product with a scalar array. Override it if the entries can absorb the scalar."""
         return operators.Scaled(self, factor)
 
     # Algebra.
 
-    def shift(self, shift: ArrayLike) -> "AbstractOperator":
+    def shift(self, shift: ArrayLike) -> AbstractOperator:
         """A + shift · I."""
         if self.shape[0] != self.shape[1]:
             raise ValueError(f"Only a square operator can be shifted; this one is {self.shape}.")
@@ -207,23 +208,23 @@ class AbstractOperator(eqx.Module):
 
     def with_bounds(
         self, lower: ArrayLike | None = None, upper: ArrayLike | None = None
-    ) -> "AbstractOperator":
+    ) -> AbstractOperator:
         """The same matrix, with a claim about its spectrum that the verbs check."""
         lower, upper = -jnp.inf if lower is None else lower, jnp.inf if upper is None else upper
         ends = (jnp.asarray(end, self.real_dtype) for end in (lower, upper))
         return operators.Bounded(self, Interval(*ends))
 
     @property
-    def H(self) -> "AbstractOperator":
+    def H(self) -> AbstractOperator:
         """The conjugate transpose."""
         return operators.Adjoint(self)
 
     @property
-    def T(self) -> "AbstractOperator":
+    def T(self) -> AbstractOperator:
         """The transpose."""
         return self.H if self.dtype == self.real_dtype else operators.Conjugate(self.H)
 
-    def __add__(self, other: Any) -> "AbstractOperator":
+    def __add__(self, other: Any) -> AbstractOperator:
         other = operators.as_operator(other)
         if other.shape != self.shape:
             raise ValueError(f"Cannot add operators of shapes {self.shape} and {other.shape}.")
@@ -231,28 +232,28 @@ class AbstractOperator(eqx.Module):
 
     __radd__ = __add__
 
-    def __sub__(self, other: Any) -> "AbstractOperator":
+    def __sub__(self, other: Any) -> AbstractOperator:
         return self + -operators.as_operator(other)
 
-    def __rsub__(self, other: Any) -> "AbstractOperator":
+    def __rsub__(self, other: Any) -> AbstractOperator:
         return -self + other
 
-    def __neg__(self) -> "AbstractOperator":
+    def __neg__(self) -> AbstractOperator:
         return self * -1
 
-    def __mul__(self, factor: ArrayLike) -> "AbstractOperator":
+    def __mul__(self, factor: ArrayLike) -> AbstractOperator:
         return self.scaled(self._scalar(factor, "For a matrix product, write A @ B."))
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: ArrayLike) -> "AbstractOperator":
+    def __truediv__(self, divisor: ArrayLike) -> AbstractOperator:
         return self.scaled(1 / self._scalar(divisor, "For A⁻¹b, call solve(A, b)."))
 
     @overload
-    def __matmul__(self, other: "AbstractOperator") -> "AbstractOperator": ...
+    def __matmul__(self, other: AbstractOperator) -> AbstractOperator: ...
     @overload
     def __matmul__(self, other: ArrayLike) -> Array: ...
-    def __matmul__(self, other: Any) -> "AbstractOperator | Array":
+    def __matmul__(self, other: Any) -> AbstractOperator | Array:
         other = operators.as_operand(other)
         if len(other.shape) not in (1, 2) or other.shape[0] != self.shape[1]:
             raise ValueError(f"Cannot multiply shapes {self.shape} and {other.shape}.")
@@ -278,7 +279,7 @@ class AbstractOperator(eqx.Module):
         """False if `bounds` rests on a claim made with `with_bounds`."""
         return all(child.proves_bounds for child in self._children())
 
-    def _shifted(self, shift: Array) -> "AbstractOperator":
+    def _shifted(self, shift: Array) -> AbstractOperator:
         return operators.Shifted(self, shift)
 
     def _scalar(self, value: ArrayLike, remedy: str) -> Array:
@@ -295,53 +296,10 @@ class AbstractOperator(eqx.Module):
     def _is_child(self, node: Any) -> bool:
         return node is not self and isinstance(node, AbstractOperator)
 
-    def _children(self) -> list["AbstractOperator"]:
+    def _children(self) -> list[AbstractOperator]:
         return list(filter(self._is_child, jax.tree.leaves(self, is_leaf=self._is_child)))
 
-    def _map_children(self, fn: Callable[[Any], "AbstractOperator"]) -> Self:
+    def _map_children(self, fn: Callable[[Any], AbstractOperator]) -> Self:
         return jax.tree.map(
             lambda node: fn(node) if self._is_child(node) else node, self, is_leaf=self._is_child
         )
-
-
-def floating(x: ArrayLike) -> Array:
-    """`x` as an array of float32 or wider: integers, booleans and half precision are promoted."""
-    x = jnp.asarray(x)
-    if not jnp.issubdtype(x.dtype, jnp.inexact):
-        return x.astype(jnp.result_type(float))
-    return x.astype(x.dtype if x.dtype.itemsize >= 4 else jnp.float32)
-
-
-def matmul(left: Array, right: Array) -> Array:
-    """A product in full precision: GPUs and TPUs otherwise round its inputs to 8 or 11 bits."""
-    return jnp.matmul(left, right, precision="highest")
-
-
-def adjoint_matmul(matrix: Array, block: Array) -> Array:
-    """matrixᴴ block, in the form that XLA runs fastest for a narrow block."""
-    return jnp.tensordot(matrix, block.conj(), (0, 0), precision="highest").conj()
-
-
-def stored(block: Array) -> Array:
-    """`block`, computed once. XLA would otherwise recompute a row for each gather that reads it.
-
-    It fuses across `optimization_barrier` on a CPU, but not across a scatter to several places.
-    """
-    if not len(block) or block.dtype == bool:
-        return block
-    return block.at[jnp.full(2, len(block) - 1)].add(0, mode="drop")
-
-
-def inner(left: Array, right: Array) -> Array:
-    """Re xᴴy for each pair of columns."""
-    if left.shape[1] == right.shape[1] == 1:
-        # XLA sums a flat vector five times faster than a column.
-        return jnp.sum((left.ravel().conj() * right.ravel()).real, keepdims=True)
-    return jnp.sum((left.conj() * right).real, axis=0)
-
-
-def normalized(block: Array) -> tuple[Array, Array]:
-    """Each column over its largest entry, so that squares stay in range, and those constants."""
-    sizes = jnp.max(abs(jax.lax.stop_gradient(block)), axis=0, keepdims=True, initial=0)
-    sizes = jnp.where(sizes > 0, sizes, 1)
-    return block / sizes, sizes

@@ -1,7 +1,5 @@
 """An operator whose entries are stored, though their derivatives are not."""
 
-from __future__ import annotations
-
 import equinox as eqx
 import numpy as np
 from jax import Array

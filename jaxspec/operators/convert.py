@@ -1,7 +1,5 @@
 """From the ways in which users hold a matrix to an operator."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax.numpy as jnp

@@ -1,7 +1,5 @@
 """Stationary matrices on a grid of up to three dimensions, multiplied by FFT."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import cast

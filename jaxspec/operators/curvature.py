@@ -1,7 +1,5 @@
 """Curvature matrices of a model's loss, known by automatic differentiation."""
 
-from __future__ import annotations
-
 import abc
 import functools
 from collections.abc import Callable
@@ -14,9 +12,10 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxspec.closures import Closure
-from jaxspec.devices import placed
-from jaxspec.operators.base import AbstractOperator, floating
+from jaxspec._jax.closures import Closure
+from jaxspec._jax.devices import placed
+from jaxspec.arrays import floating
+from jaxspec.operators.base import AbstractOperator
 
 
 class _Term(eqx.Module):

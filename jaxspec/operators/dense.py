@@ -1,15 +1,14 @@
 """A matrix stored entry by entry."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxspec.devices import placed
-from jaxspec.operators.base import AbstractOperator, adjoint_matmul, floating, matmul
+from jaxspec._jax.devices import placed
+from jaxspec.arrays import adjoint_matmul, floating, matmul
+from jaxspec.operators.base import AbstractOperator
 
 
 class AbstractDense(AbstractOperator):

@@ -1,7 +1,5 @@
 """The preconditioner of a dense matrix: a low-rank part and a sparse inverse factor of the rest."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 
@@ -9,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspec.arrays import matmul
 from jaxspec.operators.algebra import Product
-from jaxspec.operators.base import AbstractOperator, Preconditioner, matmul
+from jaxspec.operators.base import AbstractOperator, Preconditioner
 from jaxspec.operators.diagonal import Rescaled
 from jaxspec.operators.inverse_factors import RowSparse, inverse_order, look_up, whitening_rows
 from jaxspec.operators.preconditioners import (

@@ -1,14 +1,13 @@
 """Diagonal matrices, and the scaling of another operator by one."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxspec.arrays import floating
 from jaxspec.operators.algebra import Wrapper
-from jaxspec.operators.base import AbstractOperator, Interval, floating
+from jaxspec.operators.base import AbstractOperator, Interval
 
 
 class Diagonal(AbstractOperator):

@@ -4,14 +4,13 @@ The factor is triangular in some order of the rows, so its determinant is known 
 rounding does to its entries.
 """
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxspec.operators.base import AbstractOperator, Preconditioner, matmul
+from jaxspec.arrays import matmul
+from jaxspec.operators.base import AbstractOperator, Preconditioner
 from jaxspec.operators.preconditioners import (
     log_product,
     scalings,

@@ -1,7 +1,5 @@
 """The matrix of a function of two points, stored or computed in tiles."""
 
-from __future__ import annotations
-
 import copy
 import math
 from collections.abc import Callable
@@ -14,13 +12,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxspec import devices
-from jaxspec.closures import Closure
-from jaxspec.operators.base import AbstractOperator, adjoint_matmul, floating, matmul
+from jaxspec._jax import devices
+from jaxspec._jax.closures import Closure
+from jaxspec._jax.unrolling import unrolled
+from jaxspec.arrays import adjoint_matmul, floating, matmul
+from jaxspec.operators.base import AbstractOperator
 from jaxspec.operators.cached import Cached
 from jaxspec.operators.dense import AbstractDense, Dense
 from jaxspec.operators.tiles import PAIRS, pieces, tile
-from jaxspec.operators.unrolling import unrolled
 
 _STORED_BYTES = 6 * 2**30
 # Up to this size the derivative of the matrix is stored too, which makes Hessians faster.

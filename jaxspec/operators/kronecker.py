@@ -1,7 +1,5 @@
 """Kronecker products, multiplied one factor at a time."""
 
-from __future__ import annotations
-
 import functools
 import math
 from collections.abc import Sequence
@@ -18,7 +16,7 @@ from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
 from jaxspec.operators.dense import Dense
 from jaxspec.operators.diagonal import Diagonal
 from jaxspec.operators.preconditioners import log_product
-from jaxspec.operators.trial import if_hermitian
+from jaxspec.operators.spot_check import if_hermitian
 
 # Factors up to this size are diagonalized for the preconditioner.
 _DIAGONALIZED = 2048

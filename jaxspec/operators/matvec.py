@@ -1,7 +1,5 @@
 """An operator given as a function of one vector."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +10,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxspec.closures import Closure
+from jaxspec._jax.closures import Closure
 from jaxspec.operators.base import AbstractOperator
 
 

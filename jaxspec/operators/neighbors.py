@@ -1,7 +1,5 @@
 """A sparse inverse factor on neighbors in space, for points in few dimensions (Vecchia, 1988)."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 import numpy as np

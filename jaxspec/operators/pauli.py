@@ -1,7 +1,5 @@
 """A real combination of Pauli strings, which multiplies by flipping bits."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 import equinox as eqx
@@ -10,7 +8,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxspec.operators.base import AbstractOperator, floating
+from jaxspec.arrays import floating
+from jaxspec.operators.base import AbstractOperator
 
 _MOST_ENTRIES = 2**30
 # This many gathers fuse into one pass over the block.

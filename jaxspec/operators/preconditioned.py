@@ -1,7 +1,5 @@
 """An operator that carries its set-up, so that several verbs pay for it once."""
 
-from __future__ import annotations
-
 import jax
 from jax import Array
 

@@ -1,7 +1,5 @@
 """Preconditioners that need nothing of an operator but its diagonal and its products."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +9,9 @@ import numpy as np
 from jax import Array
 from jax.scipy.linalg import solve_triangular
 
+from jaxspec.arrays import adjoint_matmul, matmul
 from jaxspec.operators.algebra import Wrapper
-from jaxspec.operators.base import (
-    AbstractOperator,
-    Interval,
-    Preconditioner,
-    adjoint_matmul,
-    matmul,
-)
+from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
 from jaxspec.operators.diagonal import Diagonal, Rescaled
 from jaxspec.operators.sandwich import Sandwich
 

@@ -1,7 +1,5 @@
 """Products that are Hermitian by construction: W A Wᴴ and Xᴴ diag(w) X."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxspec import operators
-from jaxspec.operators.base import AbstractOperator, Interval, floating
+from jaxspec.arrays import floating
+from jaxspec.operators.base import AbstractOperator, Interval
 
 
 class Sandwich(AbstractOperator):

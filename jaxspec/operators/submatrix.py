@@ -1,7 +1,5 @@
 """Some of the rows and columns of another operator."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax
@@ -12,7 +10,7 @@ from jax import Array
 
 from jaxspec import operators
 from jaxspec.operators.base import AbstractOperator, Interval
-from jaxspec.operators.trial import if_hermitian
+from jaxspec.operators.spot_check import if_hermitian
 
 
 class Submatrix(AbstractOperator):

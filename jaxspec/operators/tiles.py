@@ -3,8 +3,6 @@
 The points of the columns lie along the last axis, so that every inner loop runs over columns.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import equinox as eqx
@@ -12,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspec.closures import Closure
-from jaxspec.operators.base import matmul, stored
-from jaxspec.operators.unrolling import unrolled
+from jaxspec._jax.closures import Closure
+from jaxspec._jax.unrolling import unrolled
+from jaxspec.arrays import matmul, stored
 
 # The pairs in a tile that stays in a CPU's cache, even with a derivative for each coordinate.
 PAIRS = 2**17
@@ -68,6 +66,8 @@ def _tile_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
         return jnp.asarray(sum(jnp.unstack((spread * slopes).reshape(-1, *slopes.shape[-2:]))))
 
     moving = jax.tree.map(lambda _, change: change is not None, function, tangents[0])
-    terms = map(term, changes, jax.tree.leaves(gradients(function, moving, rows, cols)))
+    terms = map(
+        term, changes, jax.tree.leaves(gradients(function, moving, rows, cols)), strict=False
+    )
     values = tile(*primals)
     return values, jnp.astype(sum(terms), values.dtype)

@@ -1,7 +1,5 @@
 """Matrices that are constant along each diagonal, multiplied by FFT."""
 
-from __future__ import annotations
-
 from typing import cast
 
 import equinox as eqx
@@ -12,8 +10,9 @@ import scipy.fft
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxspec.arrays import floating
 from jaxspec.operators.algebra import with_real_derivative
-from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner, floating
+from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
 from jaxspec.operators.preconditioners import log_product
 
 

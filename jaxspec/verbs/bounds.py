@@ -1,7 +1,5 @@
 """An interval that holds the spectrum."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax
@@ -9,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxspec import functions
-from jaxspec.devices import compiled
+from jaxspec._jax.derivatives import constant
+from jaxspec._jax.devices import compiled
 from jaxspec.methods import exact
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.bounds import RESOLUTION, Search, search
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.checks import SLACK, as_square, inspect
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.interval import contradiction
 from jaxspec.methods.status import Status, combined, poisoned
 from jaxspec.operators import AbstractOperator, Interval

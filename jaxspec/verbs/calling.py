@@ -1,7 +1,5 @@
 """What all verbs do on the way in and on the way out."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import equinox as eqx

@@ -1,7 +1,5 @@
 """The diagonal and other entries of f(A), without forming it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +11,10 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec import functions
-from jaxspec.devices import compiled
+from jaxspec._jax import derivatives
+from jaxspec._jax.devices import compiled
 from jaxspec.functions import SpectralFunction
-from jaxspec.methods import derivatives, exact
+from jaxspec.methods import exact
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.chebyshev import entries as probing

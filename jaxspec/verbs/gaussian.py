@@ -1,7 +1,5 @@
 """The log density of a Gaussian, from its covariance or its precision."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
@@ -12,16 +10,17 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxspec import functions
-from jaxspec.devices import compiled
-from jaxspec.methods import conjugate_gradients, derivatives
+from jaxspec._jax import derivatives
+from jaxspec._jax.derivatives import constant
+from jaxspec._jax.devices import compiled
+from jaxspec.arrays import inner
+from jaxspec.methods import conjugate_gradients
 from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.checks import as_square
 from jaxspec.methods.conjugate_gradients import System, Target
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.status import Status, combined
 from jaxspec.operators import AbstractOperator, Preconditioned
-from jaxspec.operators.base import inner
 from jaxspec.verbs import products
 from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
 from jaxspec.verbs.products import Columns

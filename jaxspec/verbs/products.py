@@ -4,8 +4,6 @@ Each verb takes a vector, or a block with a vector in each column, and works in 
 `key`, `method` and `throw` are as for the spectral sums.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,17 +15,17 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec import functions
-from jaxspec.devices import compiled
+from jaxspec._jax.derivatives import constant
+from jaxspec._jax.devices import compiled
+from jaxspec.arrays import inner, matmul, normalized
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods import conjugate_gradients, exact
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.chebyshev import Chebyshev, products
 from jaxspec.methods.checks import as_square
 from jaxspec.methods.conjugate_gradients import System, Target
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
 from jaxspec.operators import AbstractOperator, Preconditioner
-from jaxspec.operators.base import inner, matmul, normalized
 from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
 
 

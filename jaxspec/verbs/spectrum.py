@@ -1,7 +1,5 @@
 """One run that serves many functions, a density and counts of eigenvalues."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,15 +12,15 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec import functions
+from jaxspec._jax.derivatives import constant
+from jaxspec._jax.devices import compiled
 from jaxspec.degree import Fixed
-from jaxspec.devices import compiled
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.chebyshev.measure import SHORT
 from jaxspec.methods.chebyshev.recording import Request, record
 from jaxspec.methods.checks import as_square
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.gibbs import log_partition
 from jaxspec.methods.interval import Knowledge
 from jaxspec.methods.measure import PLOT_DEGREE, AbstractMeasure, Eigenvalues

@@ -7,8 +7,6 @@ Every verb here takes the same keywords:
 - `throw`: whether a failed precondition raises an error, or makes the value and gradient NaN.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +19,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec import functions
-from jaxspec.devices import compiled
+from jaxspec._jax.devices import compiled
 from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.checks import as_square
 from jaxspec.methods.status import Status, combined, first_failure, poisoned

@@ -3,8 +3,6 @@
 A fit takes about ten steps, at any scale of the data.
 """
 
-from __future__ import annotations
-
 import warnings
 from typing import Any, NamedTuple
 
@@ -16,6 +14,7 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from jaxspec._jax.errors import Refusal
 from jaxspec.applications.gp import inputs, objective, start
 from jaxspec.applications.gp.layouts import Scattered
 from jaxspec.applications.gp.likelihood import Model, pose
@@ -23,7 +22,6 @@ from jaxspec.applications.gp.objective import Failure, Point
 from jaxspec.applications.gp.posterior import Posterior, posterior_of
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.chebyshev import Chebyshev
-from jaxspec.methods.status import Refusal
 from jaxspec.probes import positive_integer
 from jaxspec.verbs.calling import method_and_key
 

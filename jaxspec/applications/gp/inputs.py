@@ -1,7 +1,5 @@
 """From data as people hold it to checked arrays."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import jax

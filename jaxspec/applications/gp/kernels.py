@@ -1,7 +1,5 @@
 """Covariance functions k(x, x′) of two points, each a vector of coordinates."""
 
-from __future__ import annotations
-
 import abc
 import math
 import numbers
@@ -16,7 +14,7 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaxspec.operators.base import floating
+from jaxspec.arrays import floating
 
 
 class Guess(NamedTuple):

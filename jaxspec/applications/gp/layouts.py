@@ -1,7 +1,5 @@
 """Where the data lie, and the operator that a kernel makes of it."""
 
-from __future__ import annotations
-
 import abc
 import functools
 import math
@@ -18,10 +16,10 @@ from jax.core import Tracer
 from jax.flatten_util import ravel_pytree
 
 from jaxspec import operators
+from jaxspec._jax.derivatives import constant
 from jaxspec.applications.gp.kernels import AbstractKernel
-from jaxspec.methods.derivatives import constant
+from jaxspec.arrays import matmul
 from jaxspec.operators import AbstractOperator, Preconditioner, tiles
-from jaxspec.operators.base import matmul
 from jaxspec.operators.neighbors import earlier_neighbors, whitened_by_neighbors
 
 Order = np.ndarray | slice

@@ -1,7 +1,5 @@
 """A model with its data, and the marginal likelihood."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -12,10 +10,10 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from jaxspec._jax.devices import compiled
 from jaxspec.applications.gp import inputs
 from jaxspec.applications.gp.kernels import AbstractKernel, as_kernel, positive
 from jaxspec.applications.gp.layouts import AbstractLayout, as_layout
-from jaxspec.devices import compiled
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.operators import AbstractOperator, Submatrix
 from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key

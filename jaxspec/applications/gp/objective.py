@@ -5,8 +5,6 @@ C = K + noise · I and α = C⁻¹y is ½ (∂_i C α)ᵀ C⁻¹ (∂_j C α). I
 it needs one block solve and no trace.
 """
 
-from __future__ import annotations
-
 import math
 from typing import Any, NamedTuple
 
@@ -18,10 +16,10 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxspec.applications.gp.likelihood import Model
+from jaxspec.arrays import matmul
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.status import Status
 from jaxspec.operators import AbstractOperator, Kernel
-from jaxspec.operators.base import matmul
 from jaxspec.verbs import gaussian
 from jaxspec.verbs.products import solve
 

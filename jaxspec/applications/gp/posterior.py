@@ -1,7 +1,5 @@
 """The process given its data: means, variances and samples, with no dense n × n factor."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,15 +12,15 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec import operators
+from jaxspec._jax.devices import compiled
 from jaxspec.applications.gp import layouts
 from jaxspec.applications.gp.kernels import AbstractKernel
 from jaxspec.applications.gp.likelihood import Frame, Model, pose
-from jaxspec.devices import compiled
+from jaxspec.arrays import matmul
 from jaxspec.methods.chebyshev.root import damped_root
 from jaxspec.methods.checks import as_key
 from jaxspec.methods.status import Status, first_failure, raising
 from jaxspec.operators import AbstractOperator
-from jaxspec.operators.base import matmul
 from jaxspec.operators.tiles import pieces
 from jaxspec.probes import positive_integer
 from jaxspec.verbs.products import solve

@@ -1,7 +1,5 @@
 """Starting values, from how targets differ between neighbors at each scale."""
 
-from __future__ import annotations
-
 import numpy as np
 import scipy.spatial
 

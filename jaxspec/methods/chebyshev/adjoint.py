@@ -5,8 +5,6 @@ If s_j is the direct gradient of the result in w_j, the full one is λ_j = s_j +
 and the gradient in A is Σ_j 2 λ_{j+1} w_jᴴ, which a `vjp` of the product pulls back to A's leaves.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

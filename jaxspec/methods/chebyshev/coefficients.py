@@ -1,7 +1,5 @@
 """The Chebyshev series f = Σ b_j T_j on an interval."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxspec._jax.derivatives import constant
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.checks import clearance
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.status import Status, first_failure
 from jaxspec.operators import Interval
 

@@ -1,14 +1,12 @@
 """The columns that stand in for the identity: probes projected off a basis, then that basis."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspec.arrays import adjoint_matmul, matmul
 from jaxspec.operators import AbstractOperator
-from jaxspec.operators.base import adjoint_matmul, matmul
 from jaxspec.probes import Colored
 
 if TYPE_CHECKING:

@@ -1,7 +1,5 @@
 """Control variates: subtract Σ_{k≤2} β_k (μ_k − E μ_k), where the operator knows the means."""
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 from jax import Array

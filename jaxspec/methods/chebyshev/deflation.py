@@ -3,8 +3,6 @@
 The first part needs no probes, so Q should span the few eigenvectors that make most of the noise.
 """
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax

@@ -8,8 +8,6 @@ a g that spans more than 1/√ε is applied as several equal factors, each of wh
 digits of every row.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,6 +19,7 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxspec import functions
+from jaxspec._jax.derivatives import constant
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.chebyshev import deflation, truncation
 from jaxspec.methods.chebyshev.coefficients import Series, expand
@@ -29,7 +28,6 @@ from jaxspec.methods.chebyshev.frame import Frame, frame
 from jaxspec.methods.chebyshev.method import Chebyshev
 from jaxspec.methods.chebyshev.polynomial import polynomial
 from jaxspec.methods.chebyshev.setup import conditioned
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.status import Status, combined, first_failure
 from jaxspec.operators import AbstractOperator, Preconditioner, jacobi
 

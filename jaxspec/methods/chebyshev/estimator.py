@@ -1,20 +1,18 @@
 """One estimate of a trace, from the preconditioned operator to the error bar."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspec._jax.derivatives import constant
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import Estimate, error_bar
 from jaxspec.methods.chebyshev import control, deflation, squaring, trace, truncation
 from jaxspec.methods.chebyshev.columns import Basis, Columns
 from jaxspec.methods.chebyshev.frame import frame
 from jaxspec.methods.chebyshev.setup import Setup, conditioned, purpose
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.passenger import Passenger
 from jaxspec.methods.status import Status
 from jaxspec.operators import AbstractOperator, Preconditioner

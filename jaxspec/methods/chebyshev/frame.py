@@ -1,18 +1,16 @@
 """From f and A to a checked operator on [−1, 1] and a series: the start of every Chebyshev verb."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspec._jax.derivatives import constant
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.chebyshev.coefficients import Series, expand
 from jaxspec.methods.chebyshev.recurrence import Mapped
 from jaxspec.methods.checks import Inspection, inspect
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.interval import Enclosure, Knowledge, enclose
 from jaxspec.methods.passenger import Passenger
 from jaxspec.methods.status import Status, combined, first_failure

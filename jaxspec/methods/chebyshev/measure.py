@@ -1,19 +1,17 @@
 """A spectral measure known by its moments: the kernel polynomial method (Weiße et al., 2006)."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxspec._jax.derivatives import constant
+from jaxspec.arrays import matmul
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import Estimate, error_bar
 from jaxspec.methods.chebyshev import control, trace
 from jaxspec.methods.chebyshev.coefficients import expand
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.measure import PLOT_DEGREE, AbstractMeasure
 from jaxspec.methods.status import Status, combined, first_failure
-from jaxspec.operators.base import matmul
 from jaxspec.probes import Colored
 
 SHORT = 4 * PLOT_DEGREE

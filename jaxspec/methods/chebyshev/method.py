@@ -1,7 +1,5 @@
 """The stochastic Chebyshev estimator (Han, Avron and Shin, 2018), with its variance reduction."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from collections.abc import Callable
@@ -15,19 +13,19 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from jaxspec._jax.derivatives import constant
+from jaxspec._jax.devices import compiled
+from jaxspec.arrays import normalized
 from jaxspec.degree import AbstractLaw
-from jaxspec.devices import compiled
 from jaxspec.functions import SpectralFunction, as_function, log
 from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.chebyshev import truncation
 from jaxspec.methods.chebyshev.estimator import Choices, run
 from jaxspec.methods.chebyshev.setup import Setup, conditioned, purpose
 from jaxspec.methods.checks import as_key, as_square
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.interval import Knowledge
 from jaxspec.methods.passenger import Passenger, boarding
 from jaxspec.operators import AbstractOperator, Interval, Preconditioned, Preconditioner, jacobi
-from jaxspec.operators.base import normalized
 from jaxspec.probes import Budget, Colored, positive_integer
 
 _LARGEST_MAX_DEGREE = 2**22

@@ -3,20 +3,18 @@
 μ_{2j} = 2 w_jᴴw_j − μ₀ and μ_{2j+1} = 2 Re w_{j+1}ᴴw_j − μ₁.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspec._jax.derivatives import with_adjoint
+from jaxspec.arrays import inner
 from jaxspec.methods.chebyshev.adjoint import pull_back
 from jaxspec.methods.chebyshev.recurrence import End, Mapped, sweep
 from jaxspec.methods.chebyshev.truncation import GROUP, UNDECIDED, WATCHED, Plan, Watch
-from jaxspec.methods.derivatives import with_adjoint
 from jaxspec.methods.passenger import Passenger
 from jaxspec.operators import AbstractOperator
-from jaxspec.operators.base import inner
 
 
 class Run(NamedTuple):

@@ -1,13 +1,11 @@
 """The block Σ c_j T_j(Ã) V."""
 
-from __future__ import annotations
-
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspec._jax.derivatives import with_adjoint
 from jaxspec.methods.chebyshev.adjoint import pull_back
 from jaxspec.methods.chebyshev.recurrence import End, Mapped, sweep
-from jaxspec.methods.derivatives import with_adjoint
 
 
 def polynomial(mapped: Mapped, coefficients: Array, degree: Array, block: Array) -> Array:

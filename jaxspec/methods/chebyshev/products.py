@@ -5,8 +5,6 @@ rest of the series, Σ_{j>K} |b_j|, is small beside the least |f| on the spectru
 survive at random, which removes the bias, unless a tolerance was asked for.
 """
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -14,17 +12,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspec._jax import derivatives
+from jaxspec._jax.derivatives import constant
+from jaxspec.arrays import inner, matmul
 from jaxspec.functions import SpectralFunction
-from jaxspec.methods import derivatives
 from jaxspec.methods.chebyshev import truncation
 from jaxspec.methods.chebyshev.frame import Frame, frame
 from jaxspec.methods.chebyshev.method import Chebyshev
 from jaxspec.methods.chebyshev.moments import moments
 from jaxspec.methods.chebyshev.polynomial import polynomial
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.status import Status, combined, first_failure
 from jaxspec.operators import AbstractOperator
-from jaxspec.operators.base import inner, matmul
 
 # The relative size of the part of the series that is left to chance.
 _RANDOM_SHARE = 1e-5

@@ -1,7 +1,5 @@
 """One run of the recurrence, with the moments of every column kept for later."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspec._jax import derivatives
+from jaxspec._jax.derivatives import constant
 from jaxspec.functions import SpectralFunction
-from jaxspec.methods import derivatives
 from jaxspec.methods.chebyshev import control, deflation, truncation
 from jaxspec.methods.chebyshev.columns import Columns
 from jaxspec.methods.chebyshev.frame import Frame, frame
@@ -19,7 +18,6 @@ from jaxspec.methods.chebyshev.measure import Moments
 from jaxspec.methods.chebyshev.method import Chebyshev
 from jaxspec.methods.chebyshev.moments import moments
 from jaxspec.methods.chebyshev.recurrence import Mapped
-from jaxspec.methods.derivatives import constant
 from jaxspec.methods.interval import Knowledge
 from jaxspec.methods.measure import Record
 from jaxspec.methods.status import Status, combined, poisoned
@@ -65,7 +63,7 @@ def record(
             means, known = control.exact_means(operator, Mapped.of(operator, run.interval), None)
         return Moments(run, rows, poisoned(values, run.status), mass, means, known, columns.probes)
 
-    return tuple(map(stored, found, masses, observables))
+    return tuple(map(stored, found, masses, observables, strict=True))
 
 
 def _run(

@@ -1,17 +1,13 @@
 """The three-term recurrence w₀ = v, w₁ = Ãv, w_{j+1} = 2Ãw_j − w_{j−1}, so that w_j = T_j(Ã)v."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspec.methods.passenger import Passenger, shared_product
 from jaxspec.operators import AbstractOperator, Interval
-
-State = TypeVar("State")
 
 STRIDE = 2
 """Steps in each pass of the loop. After two, each block is back in its own buffer, uncopied."""
@@ -50,7 +46,7 @@ class End(NamedTuple):
     current: Array
 
 
-def sweep(
+def sweep[State](
     mapped: Mapped,
     block: Array,
     observe: Callable[[State, Array, Array, Array], tuple[State, Array]],

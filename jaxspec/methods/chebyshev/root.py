@@ -4,18 +4,17 @@ A polynomial for √x is far from 0 at 0, which adds white noise along every nul
 x / √(x + δ) vanishes there and is analytic, and its square is within δ of x.
 """
 
-from __future__ import annotations
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspec._jax import derivatives
+from jaxspec._jax.derivatives import constant
 from jaxspec.functions import SpectralFunction
-from jaxspec.methods import bounds, derivatives
+from jaxspec.methods import bounds
 from jaxspec.methods.chebyshev.coefficients import expand
 from jaxspec.methods.chebyshev.polynomial import polynomial
 from jaxspec.methods.chebyshev.recurrence import Mapped
-from jaxspec.methods.derivatives import constant
 from jaxspec.operators import AbstractOperator, Interval
 
 _SIZE = 2**14

@@ -1,7 +1,5 @@
 """The work that calls on nearby matrices can share."""
 
-from __future__ import annotations
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp

@@ -1,7 +1,5 @@
 """Probes spread over an axis of a mesh, with no communication during the recurrence."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec
 
-from jaxspec.devices import count
+from jaxspec._jax.devices import count
 from jaxspec.methods.chebyshev.moments import Run
 from jaxspec.methods.chebyshev.truncation import WATCHED
 

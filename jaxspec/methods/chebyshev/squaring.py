@@ -5,18 +5,16 @@ itself is only a few times max f. The squared form has no such cancellation. The
 so fast that it is simply summed to round-off.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
+from jaxspec._jax.derivatives import constant
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.chebyshev.coefficients import expand
 from jaxspec.methods.chebyshev.frame import Frame
-from jaxspec.methods.derivatives import constant
 from jaxspec.operators import AbstractOperator
 
 

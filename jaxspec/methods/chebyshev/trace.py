@@ -1,7 +1,5 @@
 """From probes to an estimate of the trace, with its error bar."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 
@@ -9,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspec._jax.derivatives import constant
+from jaxspec.arrays import matmul
 from jaxspec.methods.chebyshev import control
 from jaxspec.methods.chebyshev.columns import Basis, Columns
 from jaxspec.methods.chebyshev.frame import Frame
@@ -17,8 +17,6 @@ from jaxspec.methods.chebyshev.polynomial import polynomial
 from jaxspec.methods.chebyshev.spread import spread
 from jaxspec.methods.chebyshev.squaring import Root
 from jaxspec.methods.chebyshev.truncation import UNDECIDED, Plan
-from jaxspec.methods.derivatives import constant
-from jaxspec.operators.base import matmul
 from jaxspec.probes import Colored
 
 

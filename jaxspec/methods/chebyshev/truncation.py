@@ -7,8 +7,6 @@ show that the rest of the series is small beside the probe noise, in the value a
 K depends only on earlier terms, so the sum stays unbiased.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import jax

@@ -4,8 +4,6 @@ With a probe of random signs on each color, the variance of the estimate of tr f
 of |f(A)_ij|² over the pairs i ≠ j of one color. `couplings` models those entries.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

@@ -4,8 +4,6 @@ They rest on log A = log c − (N + N²/2 + N³/3 + …) for N = I − A/c, with
 diagonal. All matrices here are SciPy CSR arrays in single precision.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

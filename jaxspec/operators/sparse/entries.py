@@ -1,7 +1,5 @@
 """What any sparse matrix knows from its nonzeros, wherever they are stored."""
 
-from __future__ import annotations
-
 import abc
 from typing import Self
 

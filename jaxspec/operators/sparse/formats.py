@@ -1,7 +1,5 @@
 """Reading other libraries' sparse formats. No other file uses `jax.experimental.sparse`."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
@@ -16,7 +14,8 @@ from jax.experimental import sparse
 from jax.typing import ArrayLike
 
 from jaxspec import operators
-from jaxspec.operators.base import AbstractOperator, floating
+from jaxspec.arrays import floating
+from jaxspec.operators.base import AbstractOperator
 from jaxspec.operators.sparse.pattern import Pattern, constant
 
 

@@ -4,8 +4,6 @@ Row i of G is the last row of L⁻¹, where LLᴴ is A restricted to a few earli
 G A Gᴴ then has a unit diagonal, and G is triangular, so its determinant is known exactly.
 """
 
-from __future__ import annotations
-
 import functools
 from typing import Any, NamedTuple
 

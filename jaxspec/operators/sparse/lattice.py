@@ -1,7 +1,5 @@
 """Periodic colorings of grids, such as (x + 3y) mod 8, found from the offsets of the entries."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any

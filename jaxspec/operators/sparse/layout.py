@@ -7,8 +7,6 @@ the next few entries of the rows that have more. What is then left of the longes
 segments of equal width, which are summed by a scatter.
 """
 
-from __future__ import annotations
-
 import functools
 import math
 from typing import Any, NamedTuple

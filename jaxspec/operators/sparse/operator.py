@@ -1,7 +1,5 @@
 """The sparse operator, and what it knows."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
@@ -12,7 +10,8 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaxspec.operators.base import AbstractOperator, Preconditioner, floating
+from jaxspec.arrays import floating
+from jaxspec.operators.base import AbstractOperator, Preconditioner
 from jaxspec.operators.sparse.coloring import weighted_colors
 from jaxspec.operators.sparse.entries import AbstractSparse
 from jaxspec.operators.sparse.formats import read

@@ -3,8 +3,6 @@
 Every array here is the parts' arrays, padded to one length and joined along the first axis.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -108,6 +106,6 @@ def _joined(layouts: Sequence[Layout]) -> Layout:
     tiers = zip(*(each.tiers for each in layouts), strict=True)
     spans = zip(*(each.spans for each in layouts), strict=True)
     return Layout(
-        tuple(Tier(*map(join, *same)) for same in tiers),
-        tuple(tuple(map(join_spans, *same)) for same in spans),  # pyright: ignore
+        tuple(Tier(*map(join, *same, strict=True)) for same in tiers),
+        tuple(tuple(map(join_spans, *same, strict=True)) for same in spans),  # pyright: ignore
     )

@@ -1,21 +1,16 @@
 """Where the nonzeros are: static, on the host, and shared by all matrices that agree on it."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import weakref
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 
 
 class Pattern:
@@ -109,13 +104,13 @@ def _digest(shape: tuple[int, int], indptr: np.ndarray, columns: np.ndarray) -> 
     return digest.digest()
 
 
-def per_pattern(
-    derive: Callable[Concatenate[Pattern, _Arguments], _Result],
-) -> Callable[Concatenate[Pattern, _Arguments], _Result]:
+def per_pattern[**Arguments, Result](
+    derive: Callable[Concatenate[Pattern, Arguments], Result],
+) -> Callable[Concatenate[Pattern, Arguments], Result]:
     """Cache a function of a pattern and hashable arguments for as long as the pattern lives."""
 
     @functools.wraps(derive)
-    def cached(pattern: Pattern, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+    def cached(pattern: Pattern, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         key = (derive, args, *kwargs.items())
         if key not in pattern.memo:
             pattern.memo[key] = derive(pattern, *args, **kwargs)

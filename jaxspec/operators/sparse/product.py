@@ -4,11 +4,9 @@ It is a primitive for the sake of one rule. The derivative in the nonzeros is a 
 of them, and the one that JAX derives by itself stores a row of the block for each.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -18,7 +16,8 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxspec.operators.base import AbstractOperator, stored
+from jaxspec.arrays import stored
+from jaxspec.operators.base import AbstractOperator
 from jaxspec.operators.sparse.layout import Layout, Tier, layout
 from jaxspec.operators.sparse.pattern import Pattern, constant
 
@@ -39,7 +38,7 @@ class Packed(AbstractOperator):
     tables: Tables
     tiers: tuple[Tier, ...]
     dimensions: tuple[int, int] = eqx.field(static=True)
-    adjoint: Packed | None
+    adjoint: Self | None
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -4,8 +4,6 @@ Each device holds its own nonzeros and their indices. For a product it receives 
 the block that its nonzeros touch.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import equinox as eqx
@@ -16,8 +14,9 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaxspec.devices import by_rows, count, placed
-from jaxspec.operators.base import AbstractOperator, floating
+from jaxspec._jax.devices import by_rows, count, placed
+from jaxspec.arrays import floating
+from jaxspec.operators.base import AbstractOperator
 from jaxspec.operators.sparse.entries import AbstractSparse
 from jaxspec.operators.sparse.partition import Halo, Partition, partition
 from jaxspec.operators.sparse.pattern import Pattern

@@ -1,10 +1,8 @@
 """Running on a mesh of devices. XLA partitions the program, and JAX does the communication."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -13,10 +11,8 @@ from jax import Array
 from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def compiled(fn: Function) -> Function:
+def compiled[Function: Callable[..., Any]](fn: Function) -> Function:
     """`fn` under `jit`, with anything but arrays static, and with XLA choosing all shardings.
 
     On a mesh with explicit axes, JAX would otherwise ask for the sharding of each product.

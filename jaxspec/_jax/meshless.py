@@ -4,8 +4,6 @@ A user's function is traced where the mesh's axes are of one kind, and runs wher
 another: automatic inside a verb, or manual on one device. JAX refuses to mix the kinds.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxspec.walking import walk
+from jaxspec._jax.walking import walk
 
 
 def plain(array: Any) -> jax.ShapeDtypeStruct:

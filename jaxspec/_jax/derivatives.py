@@ -9,8 +9,6 @@ Its batching rule is a loop. Each member of a `vmap` then stops at its own degre
 branches, and reuses the buffers of the last.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any

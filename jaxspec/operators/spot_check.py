@@ -1,7 +1,5 @@
 """What one product with random vectors shows of an operator."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import jax
@@ -11,8 +9,8 @@ from jax import Array
 from jaxspec.operators.base import AbstractOperator, Interval
 
 
-class Trial(NamedTuple):
-    """The findings of `trial`."""
+class SpotCheck(NamedTuple):
+    """The findings of `spot_check`."""
 
     scale: Array
     """The root mean square eigenvalue."""
@@ -21,7 +19,7 @@ class Trial(NamedTuple):
     is_hermitian: Array
 
 
-def trial(operator: AbstractOperator, key: Array) -> Trial:
+def spot_check(operator: AbstractOperator, key: Array) -> SpotCheck:
     """Multiply random u and v, and their sum.
 
     A(u + v) − Au − Av measures the round-off, which a preconditioner can amplify, and
@@ -40,12 +38,12 @@ def trial(operator: AbstractOperator, key: Array) -> Trial:
     gap = abs(jnp.sum(u.conj() * av - au.conj() * v))
     # Data that passed through float32 is Hermitian only to that precision.
     tolerance = jnp.maximum(max(200 * epsilon, 1e-6), 30 * noise) * jnp.sqrt(squares / 2)
-    return Trial(largest * jnp.sqrt(squares / lengths), noise, gap <= tolerance)
+    return SpotCheck(largest * jnp.sqrt(squares / lengths), noise, gap <= tolerance)
 
 
 def if_hermitian(operator: AbstractOperator, bounds: Interval) -> Interval:
-    """`bounds` if a trial finds the operator Hermitian, and otherwise the whole line."""
-    holds = trial(operator, jax.random.key(0)).is_hermitian
+    """`bounds` if a spot check finds the operator Hermitian, and otherwise the whole line."""
+    holds = spot_check(operator, jax.random.key(0)).is_hermitian
     return Interval(
         jnp.where(holds, bounds.lower, -jnp.inf), jnp.where(holds, bounds.upper, jnp.inf)
     )

@@ -1,7 +1,5 @@
 """Python functions as pytrees: the arrays that they close over become leaves."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,7 +11,22 @@ import numpy as np
 from jax import Array
 from jax.extend import core
 
-from jaxspec.meshless import plain, without_mesh
+from jaxspec._jax.meshless import plain, without_mesh
+
+
+class _Program:
+    """A jaxpr that equals any other with the same equations."""
+
+    def __init__(self, jaxpr: core.Jaxpr, result: Any) -> None:
+        self.jaxpr, self.result = jaxpr, result
+        self.signature = (_signature(jaxpr), jax.tree.structure(result))
+        self.hash = hash(self.signature)
+
+    def __hash__(self) -> int:
+        return self.hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Program) and self.signature == other.signature
 
 
 class Closure(eqx.Module):
@@ -55,21 +68,6 @@ class Closure(eqx.Module):
         split = len(jaxpr.constvars)
         leaves = jax.core.eval_jaxpr(jaxpr, inputs[:split], *inputs[split:])
         return jax.tree.unflatten(jax.tree.structure(self.result), leaves)
-
-
-class _Program:
-    """A jaxpr that equals any other with the same equations."""
-
-    def __init__(self, jaxpr: core.Jaxpr, result: Any) -> None:
-        self.jaxpr, self.result = jaxpr, result
-        self.signature = (_signature(jaxpr), jax.tree.structure(result))
-        self.hash = hash(self.signature)
-
-    def __hash__(self) -> int:
-        return self.hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Program) and self.signature == other.signature
 
 
 def _signature(jaxpr: core.Jaxpr) -> Hashable:

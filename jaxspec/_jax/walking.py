@@ -1,7 +1,5 @@
 """One pass over the equations of a traced program."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Any
 

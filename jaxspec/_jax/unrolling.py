@@ -4,8 +4,6 @@ Mapped over all pairs of points, a sum over a short last axis splits XLA's loop 
 a pairs × coordinates array. A chain of additions fuses with everything around it.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,8 +15,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend import core
 
-from jaxspec.closures import Closure
-from jaxspec.walking import walk
+from jaxspec._jax.closures import Closure
+from jaxspec._jax.walking import walk
 
 # The longest sums that gain. A derivative takes one more reduction over the pairs for each term.
 _LONGEST, _LONGEST_DIFFERENTIATED = 32, 12

@@ -1,0 +1,1 @@
+"""The only code that touches jaxprs, primitives or the extension interfaces of JAX."""
