@@ -1,5 +1,6 @@
 """Raising an error from a compiled program, with the same type and message as outside one."""
 
+import functools
 from typing import Any
 
 import jax
@@ -47,7 +48,14 @@ def _lower(context: Any, code: Any, *, messages: tuple[str, ...]) -> Any:
     return result
 
 
+@functools.cache
+def _effects() -> Any:
+    """Those of a debug callback. JAX reports the failure of a repeated call as a `ValueError`,
+    unless the program has effects. They add about 50 µs to each call."""
+    return jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
+
+
 _fail = Primitive("refuse")
 _fail.def_impl(lambda code, *, messages: checked(code, code, messages))
-_fail.def_abstract_eval(lambda code, **_: code)
+_fail.def_effectful_abstract_eval(lambda code, **_: (code, _effects()))
 mlir.register_lowering(_fail, _lower, cacheable=False)
