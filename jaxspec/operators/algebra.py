@@ -1,5 +1,7 @@
 """Operators made of other operators, and the knowledge that survives each construction."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -54,6 +56,10 @@ class Shifted(Wrapper):
 
     def rmatmat(self, block: Array) -> Array:
         return self.operator.rmatmat(block) + self.amount.reshape(-1, 1).conj() * block
+
+    def to_sparse(self) -> Any:
+        sparse = self.operator.to_sparse()
+        return sparse and sparse.plus_diagonal(self.amount)
 
     def to_dense(self) -> Array:
         return self.operator.to_dense() + jnp.diag(jnp.broadcast_to(self.amount, self.shape[:1]))
@@ -119,6 +125,10 @@ class Scaled(Wrapper):
     def rmatmat(self, block: Array) -> Array:
         return self.factor.conj() * self.operator.rmatmat(block)
 
+    def to_sparse(self) -> Any:
+        sparse = self.operator.to_sparse()
+        return sparse and sparse.scaled(self.factor)
+
     def to_dense(self) -> Array:
         return self.factor * self.operator.to_dense()
 
@@ -156,6 +166,9 @@ class Scaled(Wrapper):
 
 class Annotated(Wrapper):
     """The very matrix that it holds, with something more known about it."""
+
+    def to_sparse(self) -> Any:
+        return self.operator.to_sparse()
 
     def to_dense(self) -> Array:
         return self.operator.to_dense()
@@ -209,6 +222,10 @@ class Symmetrized(Wrapper):
 
     rmatmat = matmat
 
+    def to_sparse(self) -> Any:
+        sparse = self.operator.to_sparse()
+        return sparse and sparse.scaled(0.5) + sparse.H.scaled(0.5)
+
     def to_dense(self) -> Array:
         return Dense(self.operator.to_dense()).symmetrized().matrix
 
@@ -259,6 +276,10 @@ class Adjoint(Wrapper):
     def bounds(self) -> Interval:
         return self.operator.bounds()
 
+    def to_sparse(self) -> Any:
+        sparse = self.operator.to_sparse()
+        return sparse and sparse.H
+
     def column_squares(self, weights: Array) -> Array | None:
         # The wrapped operator's sums are linear in their weights, and these are the transposed map.
         ones = jnp.ones(self.shape[1], self.real_dtype)
@@ -271,6 +292,10 @@ class Conjugate(Wrapper):
 
     def matmat(self, block: Array) -> Array:
         return self.operator.matmat(block.conj()).conj()
+
+    def to_sparse(self) -> Any:
+        sparse = self.operator.to_sparse()
+        return sparse and sparse.with_values(sparse.values.conj())
 
     def rmatmat(self, block: Array) -> Array:
         return self.operator.rmatmat(block.conj()).conj()
@@ -301,6 +326,10 @@ class Sum(_Pair):
     def rmatmat(self, block: Array) -> Array:
         return self.left.rmatmat(block) + self.right.rmatmat(block)
 
+    def to_sparse(self) -> Any:
+        left, right = self.left.to_sparse(), self.right.to_sparse()
+        return left and right and left + right
+
     def diagonal(self) -> Array | None:
         left, right = self.left.diagonal(), self.right.diagonal()
         return None if left is None or right is None else left + right
@@ -325,6 +354,10 @@ class Product(_Pair):
 
     def matmat(self, block: Array) -> Array:
         return self.left.matmat(self._between(self.right.matmat(block)))
+
+    def to_sparse(self) -> Any:
+        left, right = self.left.to_sparse(), self.right.to_sparse()
+        return left and right and left.times(right)
 
     def rmatmat(self, block: Array) -> Array:
         return self.right.rmatmat(self._between(self.left.rmatmat(block)))

@@ -83,6 +83,10 @@ class AbstractOperator(eqx.Module):
         """The matrix as an array."""
         return self.matmat(jnp.eye(self.shape[1], dtype=self.dtype))
 
+    def to_sparse(self) -> Any:
+        """The same matrix as one `Sparse` with differentiable values, or None if it is not one."""
+        return None
+
     # What the operator knows. These assume a Hermitian matrix, which the verbs check.
 
     def diagonal(self) -> Array | None:

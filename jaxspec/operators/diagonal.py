@@ -1,10 +1,13 @@
 """Diagonal matrices, and the scaling of another operator by one."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxspec import operators
 from jaxspec.arrays import floating
 from jaxspec.operators.algebra import Wrapper
 from jaxspec.operators.base import AbstractOperator, Interval
@@ -30,6 +33,9 @@ class Diagonal(AbstractOperator):
 
     def matmat(self, block: Array) -> Array:
         return self.entries[:, None] * block
+
+    def to_sparse(self) -> Any:
+        return operators.Sparse.from_diagonal(self.entries)
 
     def diagonal(self) -> Array:
         return self.entries
@@ -72,6 +78,10 @@ class Rescaled(Wrapper):
 
     def rmatmat(self, block: Array) -> Array:
         return self.scaling[:, None] * self.operator.rmatmat(self.scaling[:, None] * block)
+
+    def to_sparse(self) -> Any:
+        sparse = self.operator.to_sparse()
+        return sparse and sparse.rescaled(self.scaling)
 
     def diagonal(self) -> Array | None:
         diagonal = self.operator.diagonal()

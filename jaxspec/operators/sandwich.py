@@ -45,6 +45,9 @@ class Sandwich(AbstractOperator):
         image = product(self._between(self.outer.rmatmat(block)))
         return self.outer.matmat(self._between(image))
 
+    def to_sparse(self) -> Any:
+        return (self.outer @ self.inner @ self.outer.H).to_sparse()
+
     def bounds(self) -> Interval:
         return self.inner.bounds().times(semidefinite(self.real_dtype))
 
@@ -86,6 +89,12 @@ class Gram(AbstractOperator):
         return self.factor.rmatmat(self._between(image))
 
     rmatmat = matmat
+
+    def to_sparse(self) -> Any:
+        rows = (
+            self.factor if self.weights is None else operators.Diagonal(self.weights) @ self.factor
+        )
+        return (self.factor.H @ rows).to_sparse()
 
     def diagonal(self) -> Array | None:
         ones = jnp.ones(self.factor.shape[0], self.real_dtype)

@@ -16,7 +16,7 @@ from jaxspec.operators.sparse.coloring import weighted_colors
 from jaxspec.operators.sparse.entries import AbstractSparse
 from jaxspec.operators.sparse.formats import read
 from jaxspec.operators.sparse.inverse_factor import inverse_factor
-from jaxspec.operators.sparse.pattern import Pattern, constant, take, union
+from jaxspec.operators.sparse.pattern import Pattern, constant, product_terms, take, union
 from jaxspec.operators.sparse.product import Packed, multiply, pack
 from jaxspec.operators.sparse.sharded import ShardedSparse
 
@@ -59,6 +59,28 @@ class Sparse(AbstractSparse):
 
     def to_dense(self) -> Array:
         return jnp.zeros(self.shape, self.dtype).at[self._coordinates()].set(self.values)
+
+    def to_sparse(self) -> Sparse:
+        return self
+
+    @staticmethod
+    def from_diagonal(entries: Array) -> Sparse:
+        """diag(entries)."""
+        places = np.arange(len(entries) + 1)
+        return Sparse((entries, Pattern.of((len(entries),) * 2, places, places[:-1])))
+
+    def plus_diagonal(self, amount: Array) -> Sparse | None:
+        """A + diag(amount) on the joint pattern, for a scalar or a vector."""
+        return self.merged(self.from_diagonal(jnp.broadcast_to(amount, self.shape[:1])))
+
+    def times(self, other: Sparse) -> Sparse | None:
+        """The matrix product with its entries formed, or None if they are too many."""
+        terms = product_terms(self.pattern, other.pattern)
+        if terms is None:
+            return None
+        pattern, left, right, targets = terms
+        products = take(self.values, left) * take(other.values, right)
+        return Sparse((jax.ops.segment_sum(products, constant(targets), pattern.size), pattern))
 
     def diagonal(self) -> Array:
         return take(self.values, self.pattern.diagonal)

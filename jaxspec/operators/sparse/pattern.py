@@ -12,6 +12,9 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
+# Listing this many terms of a product takes the host a few seconds and about a gigabyte.
+_MOST_TERMS = 2**25
+
 
 class Pattern:
     """The positions of a matrix in canonical CSR form: by row, then by column, and each once.
@@ -131,6 +134,25 @@ def union(first: Pattern, second: Pattern) -> tuple[Pattern, np.ndarray, np.ndar
         source[tags.data & bit > 0] = np.arange(term.size)
         sources.append(source)
     return Pattern.of(first.shape, tags.indptr, tags.indices), sources[0], sources[1]
+
+
+@per_pattern
+def product_terms(
+    first: Pattern, second: Pattern
+) -> tuple[Pattern, np.ndarray, np.ndarray, np.ndarray] | None:
+    """The pattern of a product and, for each term a_ik b_kj, where a_ik, b_kj and its sum lie.
+
+    None if the terms are too many to list.
+    """
+    counts = second.lengths[first.columns]
+    if counts.sum() > _MOST_TERMS:
+        return None
+    left = np.repeat(np.arange(first.size, dtype=np.int32), counts)
+    offsets = second.indptr[first.columns] - (np.cumsum(counts) - counts)
+    right = (offsets[left] + np.arange(len(left))).astype(np.int32)
+    shape = (first.shape[0], second.shape[1])
+    pattern, targets = Pattern.holding(shape, first.rows[left], second.columns[right])
+    return pattern, left, right, targets
 
 
 def constant(indices: np.ndarray) -> Array:
