@@ -2,18 +2,18 @@
 
 import argparse
 import sys
-from typing import Any
+import zlib
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import scipy.io
 import scipy.optimize
 import scipy.sparse
 from jax import Array
 
 import jaxspec as js
+from jaxspec import matrix_market
 
 FUNCTIONS = {
     "log": ("log det A", js.functions.log),
@@ -22,7 +22,7 @@ FUNCTIONS = {
     "exp": ("tr exp A", js.functions.exp),
     "xlogx": ("tr A log A", js.functions.xlogx),
 }
-MAX_ROWS = 100_000_000
+_FAILURES = OSError, EOFError, zlib.error, ValueError, OverflowError, MemoryError, js.Refusal
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -41,27 +41,18 @@ def main(arguments: list[str] | None = None) -> None:
             return demonstrate(key)
         try:
             report(options.file, options.function or "log", options.rtol, key)
-        except (OSError, EOFError, ValueError, OverflowError, MemoryError, js.Refusal) as error:
+        except _FAILURES as error:
             sys.exit(f"jaxspec: {options.file}: {' '.join(str(error).split())}")
 
 
 def report(path: str, function: str, rtol: float | None, key: Array) -> None:
     """Print the estimate for one file."""
     label, f = FUNCTIONS[function]
-    result = js.estimate(f, read(path), key=key, rtol=rtol)
+    result = js.estimate(f, matrix_market.read(path), key=key, rtol=rtol)
     if np.isfinite(result.value):
         print(f"{label} = {describe(result)}")
     if not result.ok:
         raise js.Refusal(js.Status[result.status])
-
-
-def read(path: str) -> Any:
-    """The matrix in a Matrix Market file."""
-    with open(path, "rb"):  # SciPy would call a folder or an unreadable file malformed.
-        rows = max(scipy.io.mminfo(path)[:2])
-    if rows > MAX_ROWS:
-        raise ValueError(f"The matrix has {rows:,} rows; the command line takes {MAX_ROWS:,}.")
-    return scipy.io.mmread(path, spmatrix=False)
 
 
 def describe(result: js.Estimate) -> str:

@@ -4,8 +4,14 @@ Files live in the folder `JAXSPEC_DATA` if that is set, and in the user's cache 
 downloaded on first use and checked against its SHA-256 on every use. The loaders return NumPy and
 SciPy arrays, with indices from 0, and need the extra `data`. Their authors are credited in
 docs/data.md.
+
+Example:
+    >>> from jaxspec import datasets
+    >>> datasets.names("graphs")
+    ['email-enron', 'facebook', 'minnesota']
 """
 
+import functools
 import importlib
 import os
 from collections.abc import Collection
@@ -16,6 +22,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import scipy.io
 from scipy.sparse import csr_array
+
+from jaxspec import matrix_market
 
 if TYPE_CHECKING:
     from pooch import Pooch
@@ -105,8 +113,8 @@ def matrix(name: str) -> csr_array:
     """A float64 matrix of the SuiteSparse collection, such as "Dubcova1", with both triangles."""
     path = _fetch_stem("matrices", name)
     if path.suffix == ".mtx":
-        return csr_array(scipy.io.mmread(path), dtype=np.float64)
-    return csr_array(scipy.io.loadmat(path)["Problem"]["A"].item(), dtype=np.float64)
+        return csr_array(matrix_market.read(path), dtype=np.float64)
+    return csr_array(_read_matlab(path)["Problem"]["A"].item(), dtype=np.float64)
 
 
 def graph(name: str) -> csr_array:
@@ -115,7 +123,7 @@ def graph(name: str) -> csr_array:
     if path.suffix == ".txt":
         rows, cols = np.loadtxt(path, dtype=np.int32, encoding="utf-8", unpack=True)
     else:
-        rows, cols = scipy.io.loadmat(path)["A"].nonzero()
+        rows, cols = _read_matlab(path)["A"].nonzero()
     nodes = max(rows.max(), cols.max()) + 1
     edges = csr_array((np.ones(len(rows)), (rows, cols)), shape=(nodes, nodes))
     return csr_array(edges + edges.T > 0, dtype=np.float64)
@@ -123,13 +131,13 @@ def graph(name: str) -> csr_array:
 
 def minnesota_coordinates() -> np.ndarray:
     """Longitude and latitude (2642, 2) of the nodes of `graph("minnesota")`."""
-    return scipy.io.loadmat(fetch("graphs/minnesota.mat"))["xy"]
+    return _read_matlab(fetch("graphs/minnesota.mat"))["xy"]
 
 
 def sound() -> Split:
     """A sound of 60,000 samples on a grid of spacing 1, with 691 of them held out in gaps."""
     columns = ["xtrain", "ytrain", "xtest", "ytest"]
-    file = scipy.io.loadmat(fetch("gp/sound.mat"), variable_names=columns)
+    file = _read_matlab(fetch("gp/sound.mat"), variable_names=columns)
     return Split(*(file[column].ravel().astype(np.float64) for column in columns))
 
 
@@ -167,7 +175,7 @@ def movielens(name: str | os.PathLike[str]) -> tuple[Ratings, Ratings]:
     if name == "100k":
         train, test = (np.loadtxt(fetch(f"movielens/u1.{part}")) for part in ("base", "test"))
     elif name == "1m":
-        file = scipy.io.loadmat(fetch("movielens/ml-1m-split.mat"))
+        file = _read_matlab(fetch("movielens/ml-1m-split.mat"))
         train, test = file["train_vec"], file["probe_vec"]
     else:
         table = _read_ratings(Path(name).expanduser())
@@ -219,6 +227,9 @@ def ions(name: str = "024") -> Tomograms:
     with h5py.File(fetch("quantum/tomograms.h5")) as file:
         measured = file[f"ions_{name}"]
         return Tomograms(tuple(measured.attrs["tomo_order"]), measured[()], 200, states)
+
+
+_read_matlab = functools.partial(scipy.io.loadmat, spmatrix=False)
 
 
 def _extra(module: str) -> ModuleType:

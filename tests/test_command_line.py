@@ -45,7 +45,7 @@ def test_windows_file_with_a_function_and_a_tolerance(tmp_path, capsys):
         (None, "No such file"),
         ("", "Matrix Market"),
         ("1,2\n2,1\n", "Matrix Market"),
-        (HEADER + "2 2 2\n1 1 1.0\n", "Truncated"),
+        (HEADER + "2 2 2\n1 1 1.0\n", "promises 2 entries"),
         (HEADER + "2 3 1\n1 1 1.0\n", "square"),
         (HEADER + "9000000000 9000000000 1\n1 1 1.0\n", "rows"),
         (HEADER + "2 2 2\n1 1 1.0\n2 2 -1.0\n", "not positive definite"),

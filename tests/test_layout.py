@@ -19,9 +19,10 @@ LAYERS = [
     {"arrays"},
     {"_jax"},
     {"datasets"},
+    {"matrix_market"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
-ALONE = {"datasets"}
+ALONE = {"matrix_market"}
 ROOT = Path(jaxspec.__file__).parent
 
 

@@ -1,7 +1,7 @@
 """Measures of an undirected graph that count its closed walks, through exp(A).
 
-A graph is a networkx graph, an integer array with one edge in each row, or an adjacency matrix in
-any form that `as_operator` takes. To use the weights of the first two, pass
+A graph is a networkx graph, an array or a DataFrame with one edge in each row, or an adjacency
+matrix in any form that `as_operator` takes. To use the weights of the first two, pass
 `adjacency(graph, weight)[0]`.
 """
 
@@ -18,6 +18,8 @@ from jax import Array
 from jax.core import Tracer
 
 from jaxspec._jax.derivatives import constant
+from jaxspec._jax.memory import require_memory
+from jaxspec.applications.ids import distinct
 from jaxspec.functions import relative_exp
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.chebyshev import Chebyshev
@@ -30,6 +32,14 @@ from jaxspec.verbs.entries import diagonal, entries, log_diagonal_exp
 from jaxspec.verbs.products import apply
 from jaxspec.verbs.sums import log_trace_exp
 
+__all__ = [
+    "adjacency",
+    "edges_to_add",
+    "log_estrada_index",
+    "log_subgraph_centrality",
+    "natural_connectivity",
+]
+
 _DIRECTED = (
     "The graph is directed, and these measures need an undirected one. Pass "
     "graph.to_undirected(), or A + A.T for a matrix."
@@ -41,15 +51,26 @@ _POOL = 64
 def adjacency(graph: Any, weight: Any = None) -> tuple[AbstractOperator, Sequence[Hashable]]:
     """The adjacency matrix as an operator, and the node of each of its rows.
 
-    As in networkx, every edge counts 1 unless `weight` names an attribute of a networkx graph, or
-    gives a number for each row of an array of edges. Such an array has the nodes that it mentions,
-    in order, and an edge that it repeats counts once. A matrix is taken as it is.
+    Args:
+        graph: A networkx graph; an array, a list or a DataFrame with two columns, whose rows are
+            edges; or a matrix, which is taken as it is. An edge that is listed twice counts once.
+        weight: An attribute of a networkx graph, or a number for each row of edges. As in
+            networkx, every edge counts 1 without it.
+
+    Returns:
+        The operator and the nodes. Rows of edges have the nodes that they mention, in order.
+
+    Example:
+        >>> from jaxspec.applications import networks
+        >>> networks.adjacency([("b", "a"), ("b", "c")])[1]
+        ['a', 'b', 'c']
     """
-    if hasattr(graph, "is_directed"):  # networkx, which is not a dependency
+    if hasattr(graph, "is_directed"):  # networkx and pandas are not dependencies.
         return _from_networkx(graph, weight)
-    graph = np.asarray(graph) if isinstance(graph, list | tuple) else graph
-    if eqx.is_array(graph) and graph.shape[1:] == (2,) and graph.dtype.kind in "iuU":
-        return _from_edges(np.asarray(graph), weight)
+    if hasattr(graph, "columns"):
+        return _from_table(graph, weight)
+    if _lists_edges(graph, weight):
+        return _from_edges(graph, weight)
     if weight is not None:
         raise ValueError("The entries of a matrix are its weights already: leave out `weight`.")
     operator = as_square(graph)
@@ -63,14 +84,42 @@ def adjacency(graph: Any, weight: Any = None) -> tuple[AbstractOperator, Sequenc
 def log_estrada_index(
     graph: Any, *, key: Array | None = None, method: AbstractMethod = DEFAULT_METHOD
 ) -> Array:
-    """log tr exp(A). The index itself overflows float32 once an eigenvalue passes 88."""
+    """log tr exp(A). The index itself overflows float32 once an eigenvalue passes 88.
+
+    Args:
+        graph: An undirected graph, in any form that `adjacency` takes.
+        key: Draws the probes.
+        method: How the answer is computed.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> from jaxspec.applications import networks
+        >>> print(f"{networks.log_estrada_index([(0, 1)], method=js.Exact()):.3f}")
+        1.127
+    """
     return log_trace_exp(adjacency(graph)[0], key=key, method=method)
 
 
 def natural_connectivity(
     graph: Any, *, key: Array | None = None, method: AbstractMethod = DEFAULT_METHOD
 ) -> Array:
-    """log(tr exp(A) / n), which grows with the number of alternative routes."""
+    """log(tr exp(A) / n), which grows with the number of alternative routes.
+
+    Args:
+        graph: An undirected graph, in any form that `adjacency` takes.
+        key: Draws the probes.
+        method: How the answer is computed.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> from jaxspec.applications import networks
+        >>> print(f"{networks.natural_connectivity([(0, 1)], method=js.Exact()):.3f}")
+        0.434
+    """
     operator, nodes = adjacency(graph)
     if not nodes:
         raise ValueError("A graph with no nodes has no natural connectivity.")
@@ -80,7 +129,21 @@ def natural_connectivity(
 def log_subgraph_centrality(
     graph: Any, *, key: Array | None = None, method: AbstractMethod = DEFAULT_METHOD
 ) -> Array:
-    """log exp(A)_ii for each node, in the order of `adjacency(graph)[1]`."""
+    """log exp(A)_ii for each node: its closed walks, with those of length k weighted by 1/k!.
+
+    Args:
+        graph: An undirected graph, in any form that `adjacency` takes.
+        key: Draws the probes.
+        method: How the answer is computed.
+
+    Returns:
+        A vector, in the order of `adjacency(graph)[1]`.
+
+    Example:
+        >>> from jaxspec.applications import networks
+        >>> print(f"{networks.log_subgraph_centrality([(0, 1)], method=js.Exact())[0]:.3f}")
+        0.434
+    """
     return log_diagonal_exp(adjacency(graph)[0], key=key, method=method)
 
 
@@ -89,12 +152,30 @@ def edges_to_add(
 ) -> list[tuple[Hashable, Hashable]]:
     """k new edges of weight 1 that raise the natural connectivity, as pairs of nodes.
 
-    The slope of tr exp(A) in an edge is 2 exp(A)_ij. Each of `rounds` takes its share of the edges
-    by that slope, on the graph so far. An edge has one end among the 64 most central nodes, or is
-    one of the pairs in `candidates`.
+    The slope of tr exp(A) in an edge is 2 exp(A)_ij. Each round takes its share of the edges by
+    that slope, on the graph so far.
+
+    Args:
+        graph: An undirected graph, in any form that `adjacency` takes.
+        k: How many edges to add.
+        key: Draws the probes that find central nodes.
+        candidates: The pairs of nodes that may be joined. Without it, each edge has one end among
+            the 64 most central nodes.
+        rounds: How many times the slopes are computed.
+
+    Returns:
+        The edges, in the order in which they were chosen.
+
+    Example:
+        >>> from jaxspec.applications import networks
+        >>> networks.edges_to_add([("a", "b"), ("b", "c")], 1, key=key)
+        [('a', 'c')]
     """
     (operator, nodes), key = adjacency(graph), as_key(key)
     size, k = len(nodes), positive_integer(k, "k")
+    if k > math.comb(size, 2):
+        raise ValueError(f"Cannot add {k:,} edges: there are only {math.comb(size, 2):,} pairs.")
+    require_memory(16 * _POOL * k, f"{k:,} edges", "Lower k.")
     share = -(-k // positive_integer(rounds, "rounds"))
     pairs = None if candidates is None else _rows_of(candidates, nodes)
     picked, exhausted = np.zeros((0, 2), int), np.zeros(size, bool)
@@ -168,7 +249,7 @@ def _screen(operator: AbstractOperator, pairs: np.ndarray, key: Array) -> np.nda
 def _rows_of(pairs: Any, nodes: Sequence[Hashable]) -> np.ndarray:
     """Distinct pairs of nodes as pairs of rows, the lesser first."""
     row = {node: index for index, node in enumerate(nodes)}
-    pairs = np.asarray(pairs).tolist() if eqx.is_array(pairs) else pairs
+    pairs = np.ma.asarray(pairs).tolist() if hasattr(pairs, "shape") else pairs
     try:
         rows = np.array([(row[u], row[v]) for u, v in pairs], int).reshape(-1, 2)
     except KeyError as error:
@@ -187,11 +268,45 @@ def _from_networkx(graph: Any, weight: Any) -> tuple[AbstractOperator, list[Hash
     return as_square(matrix if weight else matrix.sign()), list(row)
 
 
-def _from_edges(edges: np.ndarray, weight: Any) -> tuple[AbstractOperator, list[Hashable]]:
-    weights = np.ones(len(edges)) if weight is None else np.asarray(weight)
+def _from_table(table: Any, weight: Any) -> tuple[AbstractOperator, Sequence[Hashable]]:
+    nodes = list(table.columns)
+    if nodes == list(table.index) and nodes != [0, 1]:
+        return adjacency(table.to_numpy(float), weight)[0], nodes
+    if len(nodes) != 2:
+        raise ValueError(
+            f"A DataFrame of edges has two columns, not {len(nodes)}: pass "
+            "adjacency(table[[source, target]], table[weight])[0]. In that of an adjacency matrix, "
+            "the index equals the columns."
+        )
+    rows = list(table.itertuples(index=False, name=None))
+    return adjacency(table.to_numpy() if nodes == [0, 1] else rows, weight)
+
+
+def _lists_edges(graph: Any, weight: Any) -> bool:
+    """Whether the rows are edges. Only 2 × 2 integers could also be a matrix."""
+    is_list = isinstance(graph, list | tuple)
+    if not (is_list or eqx.is_array(graph)) or isinstance(graph, Tracer):
+        return False
+    rows = np.asarray(graph) if is_list else graph
+    if rows.shape != (2, 2):
+        return rows.shape[1:] == (2,)
+    if weight is not None or rows.dtype.kind in "OSTU" or isinstance(graph[0], tuple):
+        return True
+    if rows.dtype.kind not in "iu" or rows.tolist() == [[0, 1], [1, 0]]:
+        return False
+    if rows[0, 1] == rows[1, 0] or rows.max() <= 1:
+        raise ValueError(
+            f"{rows.tolist()} is ambiguous: an adjacency matrix, or two edges. Pass floats for a "
+            "matrix, or a list of tuples for edges."
+        )
+    return True
+
+
+def _from_edges(edges: Any, weight: Any) -> tuple[AbstractOperator, list[Hashable]]:
+    weights = np.ma.asarray(np.ones(len(edges)) if weight is None else weight, float).filled(np.nan)
     if weights.shape != (len(edges),):
         raise ValueError(f"`weight` needs one number for each of {len(edges)} edges, not {weight}.")
-    nodes, rows = np.unique(edges, return_inverse=True)
+    nodes, rows = distinct("graph", edges)
     pairs, first, same = np.unique(np.sort(rows, 1), axis=0, return_index=True, return_inverse=True)
     if not np.array_equal(weights[first][same.ravel()], weights, equal_nan=True):
         raise ValueError("An edge is listed twice with different weights. " + _DIRECTED)

@@ -14,16 +14,21 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxspec import optim
+from jaxspec._jax.memory import require_memory
+from jaxspec.applications.selection.exchange import Subset, explained, volume
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.checks import as_key, as_square, inspect
-from jaxspec.methods.exchange import Subset, explained, volume
 from jaxspec.methods.status import raising
 from jaxspec.operators import AbstractOperator, Dense, Gram, as_operator
 from jaxspec.probes import positive_integer
 from jaxspec.verbs.products import solve
 from jaxspec.verbs.sums import logdet, trace_inverse
 
+__all__ = ["a_optimal", "diverse"]
+
+# Dense matrices of these sizes take seconds: a logdet at each step, and two solves for each sensor.
 _SHORTLIST, _SENSOR_SHORTLIST = 1024, 4096
+# Columns are read this many at a time, which bounds the memory.
 _COLUMNS = 128
 # Weights stay this far from 0 and 1, and pivots this far above 0, which bounds κ and the gradient.
 _MARGIN = 0.02
@@ -38,10 +43,26 @@ def diverse(
     positive. The relaxation log det(W^½ L W^½ + I − W) equals log det L_SS at whole weights. It is
     climbed for `steps` on up to 1,024 items. Its rounding and the greedy choice are both improved
     by exchanges over all items, and the better one is returned. Memory is O(nk).
+
+    Args:
+        similarity: The n × n matrix s.
+        k: How many items to choose.
+        key: Draws the probes, and the items of the relaxation.
+        quality: The n numbers q. The default is 1.
+        steps: The steps of the relaxation. With 0 it is skipped.
+
+    Returns:
+        k indices, in increasing order.
+
+    Example:
+        >>> from jaxspec.applications import selection
+        >>> x = np.array([0.0, 0.1, 0.2, 1.0])
+        >>> selection.diverse(np.exp(-abs(x[:, None] - x[None])), 2, key=key, steps=0).tolist()
+        [0, 3]
     """
     operator, key = as_square(similarity), as_key(key)
     rows, k = operator.shape[0], _count(k, operator.shape[0])
-    q = np.ones(rows) if quality is None else np.asarray(quality, float)
+    q = np.ones(rows) if quality is None else np.ma.filled(np.ma.asarray(quality, float), np.nan)
     if q.shape != (rows,) or not np.all((q > 0) & (q < np.inf)):
         raise ValueError(f"`quality` holds one positive, finite number for each of {rows} items.")
     if operator.dtype != operator.real_dtype:
@@ -97,10 +118,25 @@ def a_optimal(
 ) -> np.ndarray:
     """The sorted positions in `sensors` of k that leave little variance, tr (P + SᵀS / noise)⁻¹.
 
-    P is the prior's positive definite precision, and `noise` is the variance of a reading.
-    `sensors` is a vector of the coordinates that can be read, or a matrix with one row for each
-    sensor. The convex relaxation, descended for `steps`, shortlists 4,096 sensors. Those are
-    rounded with their exact covariances, greedily and then by exchanges.
+    The convex relaxation shortlists 4,096 sensors. Those are rounded with their exact
+    covariances, greedily and then by exchanges.
+
+    Args:
+        precision: The prior's positive definite precision P.
+        sensors: A vector of the coordinates that can be read, or a matrix S with one row for each
+            sensor.
+        k: How many sensors to choose.
+        key: Draws the probes and the shortlist.
+        noise: The variance of a reading.
+        steps: The steps of the relaxation. With 0 it is skipped.
+
+    Returns:
+        k indices into `sensors`, in increasing order.
+
+    Example:
+        >>> from jaxspec.applications import selection
+        >>> selection.a_optimal(np.diag([9.0, 1.0, 4.0]), [0, 1, 2], 1, key=key, steps=0).tolist()
+        [1]
     """
     prior, key = as_square(precision), as_key(key)
     readings = _readings(sensors, prior)
@@ -157,6 +193,8 @@ class _Variance(eqx.Module):
 def _relax(loss: Callable, count: int, k: int, key: Array, steps: int) -> np.ndarray:
     """Weights in [0, 1] with sum k. They only guide a rounding that is exact, so a step that is
     refused is skipped."""
+    if steps == 0:
+        return np.full(count, k / count)
     start = jnp.full(count, k / count)
     fit = optim.minimize(loss, start, _descent(k, steps), key=key, steps=steps, throw=False)
     return np.asarray(fit.params, float)
@@ -173,7 +211,7 @@ def _descent(k: int, steps: int) -> optax.GradientTransformation:
 
     return optax.chain(
         optax.stateless(direction),
-        optax.sgd(optax.linear_schedule(0.25 * k**0.5, 0.0, max(steps, 1))),
+        optax.sgd(optax.linear_schedule(0.25 * k**0.5, 0.0, steps)),
         optim.project(lambda weights: optim.capped_simplex(weights, k)),
     )
 
@@ -181,6 +219,7 @@ def _descent(k: int, steps: int) -> optax.GradientTransformation:
 def _count(k: int, most: int) -> int:
     if positive_integer(k, "k") > most:
         raise ValueError(f"Cannot choose {k} of {most} items.")
+    require_memory(8 * int(k) * (2 * most + 8 * int(k)), f"{k:,} of {most:,} items", "Lower k.")
     return int(k)
 
 
@@ -188,7 +227,8 @@ def _readings(sensors: Any, prior: AbstractOperator) -> AbstractOperator:
     size = prior.shape[0]
     if len(np.shape(sensors)) == 1:
         places = np.asarray(sensors)
-        if places.dtype.kind not in "iu" or np.any((places < 0) | (places >= size)):
+        is_whole = places.dtype.kind in "iu" and not np.ma.is_masked(sensors)
+        if not is_whole or np.any((places < 0) | (places >= size)):
             raise ValueError(f"A vector of sensors holds whole numbers from 0 to {size - 1}.")
         ones, count = np.ones(len(places), prior.real_dtype), len(places)
         sensors = scipy.sparse.csr_array((ones, (np.arange(count), places)), (count, size))

@@ -13,7 +13,7 @@ import scipy.sparse
 import jaxspec as js
 from jaxspec import datasets
 from jaxspec.applications import completion
-from jaxspec.methods import alternating
+from jaxspec.applications.completion import alternating
 
 KEY = jax.random.key(0)
 
@@ -143,6 +143,9 @@ HUGE = np.broadcast_to(np.int8(1), 10**12)
         ({"ratings": [[1], [2]]}, "vectors"),
         ({"users": [0, np.nan]}, "`users`.*NaN"),
         ({"items": ["a", None]}, "`items`.*missing"),
+        ({"items": ["a", np.nan]}, "`items`.*NaN"),
+        ({"items": ["1", 1]}, "all numbers or all strings"),
+        ({"users": np.ma.array([0, 1], mask=[0, 1])}, "`users`.*masked"),
         ({"users": [], "items": [], "ratings": []}, "empty"),
         ({"users": HUGE, "items": HUGE, "ratings": HUGE}, "too large.*memory"),
         ({"penalty": -1}, "`penalty`"),

@@ -15,9 +15,9 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from jaxspec.applications.completion import alternating
+from jaxspec.applications.completion.alternating import Factors, Observations
 from jaxspec.functions import SpectralFunction
-from jaxspec.methods import alternating
-from jaxspec.methods.alternating import Factors, Observations
 from jaxspec.operators import Sparse
 
 # Each is tried if the last was used up. With the offsets, the blocks are 32, 64 and 128 wide.

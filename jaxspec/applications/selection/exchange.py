@@ -39,11 +39,11 @@ class Subset:
 
     def put(self, slot: int, item: int) -> None:
         """Place `item` in `slot`, in place of any that is there."""
-        self.residuals, lean = self.without(slot)
+        self.residuals, coupling = self.without(slot)
         if self.members[slot] >= 0:
             self.logdet += np.log(self.inverse[slot, slot])
-            self.weights -= np.outer(lean, self.weights[slot])
-            self.inverse -= np.outer(lean, self.inverse[slot])
+            self.weights -= np.outer(coupling, self.weights[slot])
+            self.inverse -= np.outer(coupling, self.inverse[slot])
         column, pivot = np.asarray(self.column(item), float), self.residuals[item]
         unexplained = column - column[self.members] @ self.weights
         direction = self.weights[:, item].copy()
@@ -74,15 +74,15 @@ class Subset:
                 return
 
     def _allowed(self, score: Score, slot: int) -> np.ndarray:
-        residuals, lean = self.without(slot)
+        residuals, coupling = self.without(slot)
         allowed = residuals > self._noise
         others = np.delete(self.members, slot)
         allowed[others[others >= 0]] = False
-        scores = score(self, np.where(allowed, residuals, 1), slot, lean)
+        scores = score(self, np.where(allowed, residuals, 1), slot, coupling)
         return np.where(allowed, scores, -np.inf)
 
 
-Score = Callable[[Subset, np.ndarray, int, np.ndarray], np.ndarray]
+type Score = Callable[[Subset, np.ndarray, int, np.ndarray], np.ndarray]
 """The worth of each item, given a subset, `without(slot)[0]`, `slot` and `without(slot)[1]`."""
 
 
@@ -94,8 +94,8 @@ def volume(preference: np.ndarray | float = 1.0) -> Score:
 def explained(H: np.ndarray, preference: np.ndarray | float = 1.0) -> Score:
     """What an item adds to tr G_SS⁻¹ H_SS, times a preference for it."""
 
-    def score(subset: Subset, residuals: np.ndarray, slot: int, lean: np.ndarray) -> np.ndarray:
-        weights, rows = subset.weights - np.outer(lean, subset.weights[slot]), H[subset.members]
+    def score(subset: Subset, residuals: np.ndarray, slot: int, coupling: np.ndarray) -> np.ndarray:
+        weights, rows = subset.weights - np.outer(coupling, subset.weights[slot]), H[subset.members]
         inner = rows[:, subset.members] @ weights
         return preference * (H.diagonal() + np.sum(weights * (inner - 2 * rows), 0)) / residuals
 

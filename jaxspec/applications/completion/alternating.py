@@ -51,7 +51,7 @@ class Rows(NamedTuple):
     targets: Packed
 
 
-Observations = tuple[Rows, Rows]
+type Observations = tuple[Rows, Rows]
 """Those of the matrix and of its transpose."""
 
 
@@ -99,7 +99,7 @@ _masked = jax.jit(Packed.masked)
 
 def _refit(f: SpectralFunction, ridge: float, rows: Rows, factors: Factors) -> Factors:
     """A few steps of conjugate gradients for every row at once, and new singular vectors."""
-    guess, features, squares, offset_features, ridges = _pose(f, ridge, factors)
+    guess, features, squares, offset_features, ridges = _design(f, ridge, factors)
 
     def gram_times(block: Array) -> Array:
         return _times(_masked(rows.weights, block, features), features)
@@ -112,7 +112,7 @@ def _refit(f: SpectralFunction, ridge: float, rows: Rows, factors: Factors) -> F
 
 
 @jax.jit
-def _pose(f: SpectralFunction, ridge: float, factors: Factors) -> tuple[Array, ...]:
+def _design(f: SpectralFunction, ridge: float, factors: Factors) -> tuple[Array, ...]:
     """The unknowns x_i = (L_i, a_i), the features F = (V, 1), F², diag(b) F and the ridges."""
     left, singular_values, right, row_offsets, column_offsets = factors
     guess = jnp.column_stack([left * singular_values[None, :], row_offsets])

@@ -4,20 +4,20 @@ A rating is modeled as a mean, a bias for the user, a bias for the item, and an 
 with a penalty on its singular values. Memory grows with the ratings, not with users × items.
 """
 
-import dataclasses
-import functools
 import math
 import numbers
-import os
 from typing import Any
 
 import jax
 import numpy as np
+import scipy.sparse
 from jax import Array
 from numpy.typing import ArrayLike
 
-from jaxspec.methods import low_rank
-from jaxspec.methods.alternating import Factors
+from jaxspec._jax.memory import require_memory
+from jaxspec.applications.completion import low_rank, migration
+from jaxspec.applications.completion.alternating import Factors
+from jaxspec.applications.ids import Index, distinct
 from jaxspec.methods.checks import as_key
 from jaxspec.operators import Sparse
 from jaxspec.operators.sparse.pattern import Pattern
@@ -30,42 +30,53 @@ _BYTES_PER_RATING, _BYTES_PER_FACTOR = 200, 64
 # Predictions are made in pieces of about this many numbers.
 _PIECE = 2**22
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Ids:
-    """The distinct ids of users or of items, sorted."""
-
-    name: str
-    values: np.ndarray
-
-    @functools.cached_property
-    def _positions(self) -> dict[Any, int]:
-        return {value: position for position, value in enumerate(self.values.tolist())}
-
-    def find(self, ids: ArrayLike) -> np.ndarray:
-        """The position of each id. All unseen ids share the position past the last."""
-        distinct, inverse = _distinct(self.name, ids)
-        if len(distinct) and isinstance(distinct[0], str) != isinstance(self.values[0], str):
-            raise TypeError(
-                f"`{self.name}` has ids such as {distinct.tolist()[0]!r}, but the model was fitted "
-                f"on ids such as {self.values.tolist()[0]!r}. Convert them to the same type."
-            )
-        found = [self._positions.get(value, len(self.values)) for value in distinct.tolist()]
-        return np.array(found, np.intp)[inverse]
+_Ids = migration.Ids
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Recommender:
-    """A fitted model. Since ids may be strings, it takes and returns NumPy arrays."""
+    """What `fit` returns. Since ids may be strings, it takes and returns NumPy arrays.
 
-    penalty: float
-    """The penalty that was given or chosen."""
-    clip: tuple[float, float] | None
-    _users: _Ids = dataclasses.field(repr=False)
-    _items: _Ids = dataclasses.field(repr=False)
-    _factors: Factors = dataclasses.field(repr=False)
-    """In the units of the ratings, with one more row and column for unseen ids."""
-    _rated: Any = dataclasses.field(repr=False)
+    It pickles as plain arrays with a format version, which later releases will open.
+
+    Attributes:
+        penalty: The penalty that was given or chosen.
+        clip: The range to which predictions are clipped, or `None`.
+
+    Example:
+        >>> from jaxspec.applications import completion
+        >>> model = completion.fit(["ann"], ["film"], [4], key=key, penalty=2, clip=(1, 5))
+        >>> model
+        Recommender(penalty=2.0, clip=(1.0, 5.0))
+        >>> model.top_k("bob", 1).tolist()
+        ['film']
+    """
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        """`state` holds plain arrays. Its factors have one more row and column, for unseen ids."""
+        self.penalty: float = state["penalty"]
+        self.clip: tuple[float, float] | None = state["clip"]
+        self._users, self._items = Index("users", state["users"]), Index("items", state["items"])
+        self._factors = Factors(**state["factors"])
+        columns, starts = state["rated"]
+        shape = len(starts) - 1, len(state["items"])
+        self._rated = scipy.sparse.csr_array((np.ones(len(columns), bool), columns, starts), shape)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            "format": migration.FORMAT,
+            "penalty": self.penalty,
+            "clip": self.clip,
+            "users": self._users.values,
+            "items": self._items.values,
+            "factors": self._factors._asdict(),
+            "rated": (self._rated.indices, self._rated.indptr),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__init__(migration.upgraded(state))
+
+    def __repr__(self) -> str:
+        return f"Recommender(penalty={self.penalty}, clip={self.clip})"
 
     def predict(self, users: ArrayLike, items: ArrayLike) -> np.ndarray:
         """The rating of each pair; the arguments broadcast. An unseen id leaves only the biases."""
@@ -113,7 +124,10 @@ def fit(
     penalty: float | None = None,
     clip: tuple[float, float] | None = None,
 ) -> Recommender:
-    """Fit biases and a low-rank matrix to ratings. Repeated pairs are averaged.
+    """Fit biases and a low-rank matrix X to ratings. Repeated pairs are averaged.
+
+    It minimizes ½ Σ (mean + a_i + b_j + X_ij − r_ij)² + 2 λ √τ Σ_k (σ_k² + ε)^¼, plus a ridge on
+    the biases a and b. The σ_k are the singular values of X, and τ and ε follow λ.
 
     Args:
         users: The id of each rating's user: numbers or strings, in any order.
@@ -123,13 +137,22 @@ def fit(
         penalty: The weight λ of the singular values against half the squared error, in the units
             of the ratings. `None` chooses it on a held-out part of them, and then fits them all.
         clip: `(lowest, highest)`, the range to which predictions are clipped.
+
+    Returns:
+        The model, with `predict` and `top_k`.
+
+    Example:
+        >>> from jaxspec.applications import completion
+        >>> model = completion.fit(["ann"], ["film"], [4], key=key, penalty=2)
+        >>> model.predict(["ann", "bob"], "film").tolist()
+        [4.0, 4.0]
     """
     key, penalty, clip = as_key(key), _checked_penalty(penalty), _checked_clip(clip)
     count = _common_length(users=users, items=items, ratings=ratings)
     _require_memory(count, 0)
     values = _checked_ratings(ratings)
-    user_ids, rows = _distinct("users", users)
-    item_ids, columns = _distinct("items", items)
+    user_ids, rows = distinct("users", users)
+    item_ids, columns = distinct("items", items)
     if not rows.ndim == columns.ndim == values.ndim == 1:
         raise ValueError("`users`, `items` and `ratings` are vectors, with one entry a rating.")
     shape = len(user_ids), len(item_ids)
@@ -150,11 +173,19 @@ def fit(
         spread * np.pad(user_biases, (0, 1)) + mean,
         spread * np.pad(item_biases, (0, 1)),
     )
-    rated = pattern.to_scipy(np.ones(pattern.size, bool)).copy()
-    rated.resize(shape[0] + 1, shape[1])
-    ids = _Ids("users", user_ids), _Ids("items", item_ids)
-    penalty = chosen * spread if penalty is None else penalty
-    return Recommender(penalty, clip, *ids, Factors._make(parts), rated)
+    rated = scipy.sparse.csr_array(
+        (np.ones(count, bool), (rows, columns)), (shape[0] + 1, shape[1])
+    )
+    return Recommender(
+        {
+            "penalty": float(chosen * spread) if penalty is None else penalty,
+            "clip": clip,
+            "users": user_ids,
+            "items": item_ids,
+            "factors": Factors._make(parts)._asdict(),
+            "rated": (rated.indices, rated.indptr),
+        }
+    )
 
 
 def _common_length(**columns: Any) -> int:
@@ -171,12 +202,7 @@ def _common_length(**columns: Any) -> int:
 
 def _require_memory(ratings: int, factors: int) -> None:
     needed = _BYTES_PER_RATING * ratings + _BYTES_PER_FACTOR * factors
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > memory:
-        raise ValueError(
-            f"This problem is too large: {ratings:,} ratings need about {needed / 1e9:,.1f} GB of "
-            f"memory, and there are {memory / 1e9:,.1f} GB. Drop rare users and items, or sample."
-        )
+    require_memory(needed, f"{ratings:,} ratings", "Drop rare users and items, or sample.")
 
 
 def _checked_ratings(ratings: ArrayLike) -> np.ndarray:
@@ -192,20 +218,6 @@ def _checked_ratings(ratings: ArrayLike) -> np.ndarray:
             f"{bad[0]}. Leave a missing rating out, along with its user and item."
         )
     return values
-
-
-def _distinct(name: str, ids: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted distinct ids, and the position among them of each id."""
-    ids = np.asarray(ids)
-    try:
-        distinct, inverse = np.unique(ids, return_inverse=True)
-    except TypeError:
-        raise TypeError(
-            f"The ids in `{name}` must be all numbers or all strings, with none missing."
-        ) from None
-    if np.any(distinct != distinct):
-        raise ValueError(f"`{name}` has an id that is NaN. Leave those entries out.")
-    return distinct, inverse.reshape(ids.shape)
 
 
 def _checked_penalty(penalty: Any) -> float | None:

@@ -47,6 +47,28 @@ def test_every_form_of_graph_gives_one_matrix():
             networks.natural_connectivity(directed, key=KEY)
 
 
+def test_tables_and_two_by_two_arrays_are_read_as_meant():
+    pandas = pytest.importorskip("pandas")
+    path = [[0, 1, 0], [1, 0, 1], [0, 1, 0]]
+    table = pandas.DataFrame({"from": ["a", "b"], "to": ["b", "c"]})
+    forms = table, pandas.DataFrame(path, list("abc"), list("abc")), [(0, 1), (1, 2)]
+    for graph in forms:
+        np.testing.assert_array_equal(networks.adjacency(graph)[0].to_dense(), path)
+    assert networks.adjacency(table)[1] == ["a", "b", "c"]
+    np.testing.assert_array_equal(networks.adjacency(np.eye(2))[0].to_dense(), np.eye(2))
+    mistakes = {
+        "ambiguous": np.array([[0, 2], [2, 0]]),
+        "two columns": table.assign(weight=1),
+        "NaN": [("a", "b"), ("b", np.nan), ("a", "c")],
+        "masked": np.ma.masked_equal([[0, 1], [1, 2], [2, -999]], -999),
+    }
+    for message, graph in mistakes.items():
+        with pytest.raises((ValueError, TypeError), match=message):
+            networks.adjacency(graph)
+    with pytest.raises(ValueError, match="only 3 pairs"):
+        networks.edges_to_add(table, 10**12, key=KEY)
+
+
 def test_added_edges_beat_random_and_degree_based_ones():
     graph = nx.random_geometric_graph(60, 0.2, seed=0)
     free = list(nx.non_edges(graph))

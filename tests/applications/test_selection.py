@@ -10,7 +10,7 @@ import scipy.spatial
 
 import jaxspec as js
 from jaxspec.applications import selection
-from jaxspec.methods.exchange import Subset, volume
+from jaxspec.applications.selection.exchange import Subset, volume
 
 KEY = jax.random.key(0)
 POINTS = np.random.default_rng(0).normal(size=(40, 3))
