@@ -1,7 +1,4 @@
-"""Plots of the library's results, with matplotlib from the extra `plot`.
-
-Each function draws on `ax`, or on new axes, and returns them. Other keywords style the line.
-"""
+"""Plots of the library's results, with matplotlib from the extra `plot`."""
 
 import importlib
 from collections.abc import Sequence
@@ -30,7 +27,22 @@ def density(
     width: ArrayLike | None = None,
     **style: Any,
 ) -> Axes:
-    """The density of eigenvalues. `grid` and `width` are those of `Spectrum.density`."""
+    """The density of eigenvalues.
+
+    Args:
+        spectrum: The result of `jaxspec.spectrum`.
+        ax: Where to draw. The default is a new figure.
+        grid: Where to evaluate the density, as for `Spectrum.density`.
+        width: How much to smooth it, likewise.
+        **style: Passed to the line.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> js.plot.density(js.spectrum(jnp.diag(jnp.arange(3.0)), method=js.Exact())).get_xlabel()
+        'eigenvalue'
+    """
     x, y = map(np.asarray, spectrum.density(grid, width))
     ax = _axes(ax, "eigenvalue", "density")
     (line,) = ax.plot(x, y, **style)
@@ -46,7 +58,23 @@ def convergence(
     level: float = 0.95,
     **style: Any,
 ) -> Axes:
-    """Estimates of one sum against their cost, inside their confidence intervals."""
+    """Estimates of one sum against their cost, inside their confidence intervals.
+
+    Args:
+        estimates: Results of `jaxspec.estimate`, in any order.
+        ax: Where to draw. The default is a new figure.
+        exact: A value to mark with a dashed line.
+        level: The confidence of the intervals.
+        **style: Passed to the line.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> result = js.estimate(jnp.log, jnp.eye(3), key=key, method=js.Lanczos())
+        >>> js.plot.convergence([result], exact=0).get_xlabel()
+        'matrix-vector products'
+    """
     if isinstance(estimates, Estimate) or not len(estimates):
         raise ValueError("Pass a list of estimates, such as one for each number of probes.")
     rows = sorted(tuple(map(float, (x.matvecs, x.value, *x.interval(level)))) for x in estimates)
@@ -60,7 +88,22 @@ def convergence(
 
 
 def history(fit: Fit, ax: Axes | None = None, **style: Any) -> Axes:
-    """The loss before each step. A resumed fit starts where the last one stopped."""
+    """The loss before each step. A resumed fit starts where the last one stopped.
+
+    Args:
+        fit: The result of `jaxspec.minimize`.
+        ax: Where to draw. The default is a new figure.
+        **style: Passed to the line.
+
+    Returns:
+        The axes.
+
+    Example:
+        >>> import optax
+        >>> fit = js.minimize(lambda x, key: x**2, 1.0, optax.sgd(0.25), key=key, steps=2)
+        >>> js.plot.history(fit).lines[0].get_ydata().tolist()
+        [1.0, 0.25]
+    """
     losses = np.asarray(fit.losses)
     ax = _axes(ax, "step", "loss")
     ax.plot(np.max(np.asarray(fit.state.step)) + np.arange(-losses.shape[-1], 0), losses.T, **style)

@@ -18,6 +18,12 @@ class FitState(NamedTuple):
         step: the number of steps taken, over all resumed runs.
         optimizer: the state of the optax optimizer.
         prepared: the last result of `prepare`, or None.
+
+    Example:
+        >>> import optax
+        >>> fit = js.minimize(lambda x, key: x**2, 1.0, optax.sgd(0.25), key=key, steps=2)
+        >>> int(fit.state.step)
+        2
     """
 
     step: Array
@@ -33,6 +39,12 @@ class Fit(NamedTuple):
         losses: the loss before each step, of shape (steps,).
         aux: the loss's auxiliary outputs, stacked over the steps, or None.
         state: pass it to `minimize`, with `params`, to resume.
+
+    Example:
+        >>> import optax
+        >>> fit = js.minimize(lambda x, key: x**2, 1.0, optax.sgd(0.25), key=key, steps=2)
+        >>> fit
+        Fit(2 steps, loss 1 -> 0.25, params=0.25)
     """
 
     params: Any

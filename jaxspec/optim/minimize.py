@@ -1,6 +1,5 @@
 """The training loop, compiled as one program."""
 
-import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from numbers import Integral
@@ -15,15 +14,25 @@ from jax import Array, lax
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 
+from jaxspec._jax.equality import ByValue
+from jaxspec._jax.errors import Refusal
+from jaxspec._jax.memory import require_memory
+from jaxspec.optim import wrappers
 from jaxspec.optim.fit import Fit, FitState
+from jaxspec.optim.problem import Problem
 from jaxspec.optim.progress import progress_bar, report
-from jaxspec.optim.recipe import Recipe
-from jaxspec.optim.trees import all_finite, split
+from jaxspec.optim.trees import all_finite, refused_if, split, zeros
 
+# Steps are counted in int32, as optax counts them.
+_MOST_STEPS = 2**31 - 1
 _REMEDY = (
     "Lower the learning rate, or keep the parameters in the loss's domain with `optim.project`. "
     "With throw=False the run goes on and returns its history."
 )
+
+
+class NotFinite(Refusal, FloatingPointError):
+    """A run reached a NaN or an infinity."""
 
 
 def minimize(
@@ -50,7 +59,8 @@ def minimize(
             draws and the trials of a line search see the same function.
         params: any pytree. Floating-point and complex arrays are optimized, as are Python floats
             outside Equinox modules. Other leaves are held fixed.
-        optimizer: any optax optimizer. It sees None in place of the fixed leaves.
+        optimizer: any optax optimizer. It sees None in place of the fixed leaves. `lookahead`
+            needs `optax.LookaheadParams`, and the functions here then get the fast ones.
         key: the key of step t depends on this key and on t alone.
         steps: the number of steps of this call.
         exact_loss: `exact_loss(params)`, the mean of `loss` over keys and batches, for `svrg`.
@@ -67,115 +77,50 @@ def minimize(
             as if it had not stopped.
         throw: whether to stop and raise at the first loss or parameter that is not finite.
             Otherwise every step is taken, and `Fit.ok` tells.
+
+    Returns:
+        The parameters, the history of the loss, and the state from which to resume.
+
+    Example:
+        >>> import optax
+        >>> loss = lambda x, key: (x - 2) ** 2 + jax.random.uniform(key)
+        >>> print(f"{js.minimize(loss, 0.0, optax.sgd(0.2), key=key, steps=30).params:.3f}")
+        2.000
     """
     _require_count("steps", steps, least=0)
     _require_count("prepare_every", prepare_every, least=1)
-    _require_batches(data)
     moving, fixed = split(params)
     if not jax.tree.leaves(moving):
         raise ValueError("`params` has nothing to optimize: it needs floats, not integers.")
 
-    problem = _Problem(loss, exact_loss, prepare, data, fixed, key, has_aux, int(prepare_every))
+    point, settings = wrappers.trained(moving), wrappers.trained(fixed)
+    problem = Problem(loss, exact_loss, prepare, data, settings, key, has_aux, int(prepare_every))
     if state is None:
         start = jnp.zeros((), jnp.int32)
-        state = FitState(start, optimizer.init(moving), problem.first_prepared(moving))
+        state = FitState(start, optimizer.init(moving), problem.first_prepared(point))
     elif prepare is not None and state.prepared is None:
         raise ValueError(
             "`state` comes from a run without `prepare`, so it cannot resume this one."
         )
+    wrappers.require_compatible(moving, state.optimizer)
 
+    static = ByValue(wrappers.with_keywords(optimizer))
     shardings = tuple(map(_sharding, jax.tree.leaves(moving)))
     with progress_bar(steps) if progress else nullcontext() as bar:
-        fit = _run(problem, Recipe(optimizer), moving, state, int(steps), shardings, throw, bar)
+        fit = _run(problem, static, moving, state, int(steps), shardings, throw, bar)
     if throw:
-        fit = _require_finite(fit, state.step)
+        fit = wrappers.synchronized(_finite(fit, state.step), fit.state.optimizer)
     return fit._replace(params=eqx.combine(fit.params, fixed))
 
 
-class _Problem(eqx.Module):
-    """The user's functions and data. Arrays inside a callable pytree are arguments of the loop."""
-
-    loss: Callable[..., Any]
-    exact_loss: Callable[[Any], Any] | None
-    prepare: Callable[..., Any] | None
-    data: Any
-    fixed: Any
-    key: Array
-    has_aux: bool
-    prepare_every: int
-
-    def keys(self, step: Array | int) -> Array:
-        """Independent keys for the loss and for `prepare`."""
-        return jax.random.split(jax.random.fold_in(self.key, step))
-
-    def draw(self, step: Array, prepared: Any) -> Callable[[Any], tuple[Array, Any]]:
-        """The loss of one step, as a function from the parameters to (value, aux)."""
-        key, given = self.keys(step)[0], {}
-        if self.data is not None:
-            given["batch"] = jax.tree.map(lambda leaf: leaf[step % len(leaf)], self.data)
-        if self.prepare is not None:
-            given["prepared"] = prepared
-
-        def objective(params: Any) -> tuple[Array, Any]:
-            result = self.loss(eqx.combine(params, self.fixed), key, **given)
-            return result if self.has_aux else (result, None)
-
-        return objective
-
-    def full_grad(self, params: Any) -> Any:
-        def exact(params: Any) -> Any:
-            assert self.exact_loss is not None
-            return self.exact_loss(eqx.combine(params, self.fixed))
-
-        return optax.tree.conj(jax.grad(exact)(params))
-
-    @property
-    def previous(self) -> inspect.Parameter | None:
-        """The parameter by which `prepare` asks for its last result."""
-        assert self.prepare is not None
-        return inspect.signature(self.prepare).parameters.get("previous")
-
-    def call_prepare(self, params: Any, step: Array | int, **previous: Any) -> Any:
-        assert self.prepare is not None
-        return self.prepare(eqx.combine(params, self.fixed), self.keys(step)[1], **previous)
-
-    def first_prepared(self, params: Any) -> Any:
-        if self.prepare is None:
-            return None
-        if self.previous is not None:
-            required = self.previous.default is inspect.Parameter.empty
-            return self.call_prepare(params, 0, **({"previous": None} if required else {}))
-        # Step 0 fills these zeros. So every result has the structure of a traced call, which an
-        # eager one may not, and `prepare` is compiled once.
-        shapes = eqx.filter_eval_shape(_traced_prepare, self, params, jnp.zeros((), jnp.int32))
-        return _zeros(shapes)
-
-    def refresh(self, params: Any, step: Array, prepared: Any) -> Any:
-        """`prepared`, renewed if that is due at this step."""
-        if self.prepare is None:
-            return prepared
-        arrays, structure = eqx.partition(prepared, eqx.is_array)
-        previous = {} if self.previous is None else {"previous": prepared}
-
-        def renew() -> Any:
-            renewed = _traced_prepare(self, params, step, **previous)
-            _require_same_structure(prepared, renewed)
-            return eqx.filter(renewed, eqx.is_array)
-
-        due = (step % self.prepare_every == 0) & ((step > 0) | (not previous))
-        return eqx.combine(lax.cond(due, renew, lambda: arrays), structure)
-
-
-_traced_prepare = eqx.filter_jit(_Problem.call_prepare)
-
-
 def _step(
-    problem: _Problem,
+    problem: Problem,
     optimizer: optax.GradientTransformationExtraArgs,
     params: Any,
     state: FitState,
 ) -> Fit:
-    prepared = problem.refresh(params, state.step, state.prepared)
+    point = wrappers.trained(params)
+    prepared = problem.refresh(point, state.step, state.prepared)
     objective = problem.draw(state.step, prepared)
 
     @jax.jit  # SVRG's second draw reuses the trace of the first.
@@ -190,18 +135,21 @@ def _step(
     ) -> Array:
         return objective(params)[0]
 
-    (value, aux), grad = differentiate(params)
-    updates, optimizer_state = optimizer.update(
-        grad,
+    def sample_grad(params: Any, _: Any = None) -> Any:
+        return differentiate(params)[1]
+
+    (value, aux), grad = differentiate(point)
+    keywords = wrappers.keywords(
         state.optimizer,
-        params,
+        grad_fn=sample_grad,
         value=value,
         grad=grad,
         value_fn=value_fn,
         obj_fn=value_fn,
-        sample_grad=lambda params: differentiate(params)[1],
+        sample_grad=sample_grad,
         full_grad=None if problem.exact_loss is None else problem.full_grad,
     )
+    updates, optimizer_state = optimizer.update(grad, state.optimizer, params, **keywords)
     optimizer_state = jax.tree.map(_keep_dtype, optimizer_state, state.optimizer)
     state = FitState(state.step + 1, optimizer_state, prepared)
     return Fit(optax.apply_updates(params, updates), value, aux, state)
@@ -209,8 +157,8 @@ def _step(
 
 @eqx.filter_jit
 def _run(
-    problem: _Problem,
-    recipe: Recipe,
+    problem: Problem,
+    optimizer: ByValue,
     params: Any,
     state: FitState,
     steps: int,
@@ -222,7 +170,7 @@ def _run(
 
     @jax.jit  # The loop reuses the trace that finds the shapes of the history.
     def advance(params: Any, arrays: FitState, _: Array) -> Any:
-        fit = _step(problem, recipe.optimizer, params, eqx.combine(arrays, structure))
+        fit = _step(problem, optimizer.value, params, eqx.combine(arrays, structure))
         if bar is not None:
             report(bar, fit.state.step - state.step, steps, fit.losses)
         # A flag that differed across a `vmap` would batch the step count, and with it turn the
@@ -233,19 +181,14 @@ def _run(
 
     start = params, arrays, jnp.array(False)
     _, record = jax.eval_shape(advance, *start)
+    history = steps * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(record))
+    require_memory(history, f"the history of {steps:,} steps", "Take fewer, and resume.")
 
     def advance_unless_stopped(carry: Any, _: None) -> Any:
-        return lax.cond(carry[2], lambda *carry: (carry, _zeros(record)), advance, *carry)
+        return lax.cond(carry[2], lambda *carry: (carry, zeros(record)), advance, *carry)
 
     (params, arrays, _), (losses, aux) = lax.scan(advance_unless_stopped, start, length=steps)
     return Fit(_constrain(params, shardings), losses, aux, eqx.combine(arrays, structure))
-
-
-def _zeros(shapes: Any) -> Any:
-    return jax.tree.map(
-        lambda leaf: jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf,
-        shapes,
-    )
 
 
 def _keep_dtype(new: Any, old: Any) -> Any:
@@ -270,39 +213,17 @@ def _constrain(params: Any, shardings: tuple[NamedSharding | None, ...]) -> Any:
 
 
 def _require_count(name: str, value: Any, least: int) -> None:
-    if not isinstance(value, Integral) or value < least:
-        raise ValueError(f"`{name}` must be an integer of at least {least}, not {value!r}.")
-
-
-def _require_batches(data: Any) -> None:
-    shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(data)]
-    counts = {shape[0] if shape else 0 for shape in shapes}
-    if len(counts) > 1 or 0 in counts:
+    if not isinstance(value, Integral) or not least <= int(value) <= _MOST_STEPS:
         raise ValueError(
-            "Every array in `data` needs the same leading axis, which counts the batches, but the "
-            f"shapes are {shapes}. Use x[None] for a single batch."
+            f"`{name}` must be an integer from {least} to {_MOST_STEPS:,}, not {value!r}."
         )
 
 
-def _require_same_structure(old: Any, new: Any) -> None:
-    def outline(tree: Any) -> Any:
-        leaves, structure = jax.tree.flatten(tree)
-        return structure, [(x.shape, x.dtype) if eqx.is_array(x) else x for x in leaves]
-
-    if outline(old) != outline(new):
-        raise ValueError(
-            "`prepare` must return the same structure, shapes and dtypes on every call, and "
-            f"numbers that change must be arrays. It returned\n{eqx.tree_pformat(old)}\n"
-            f"and then\n{eqx.tree_pformat(new)}"
-        )
-
-
-def _require_finite(fit: Fit, start: Array) -> Fit:
+def _finite(fit: Fit, start: Array) -> Fit:
+    """The fit, or an error if the run is not finite. Outside `jit`, the error names the step."""
     ok = fit.ok
-    if isinstance(ok, Tracer):
-        return eqx.error_if(fit, ~ok, f"The loss or the parameters are not finite. {_REMEDY}")
-    if not ok:
+    if not isinstance(ok, Tracer) and not ok:
         step = max(int(fit.state.step) - 1, int(start))
         culprit = "parameters are" if all_finite(fit.losses) else "loss is"
-        raise FloatingPointError(f"The {culprit} not finite at step {step}. {_REMEDY}")
-    return fit
+        raise NotFinite(f"The {culprit} not finite at step {step}. {_REMEDY}")
+    return refused_if(~ok, fit, f"The loss or the parameters are not finite. {_REMEDY}")

@@ -17,8 +17,17 @@ from jaxspec.optim.trees import updated_part
 def project(projection: Callable[[Any], Any]) -> optax.GradientTransformation:
     """Turn the update u into Π(θ + u) − θ, so that applying it lands in the set. Chain it last.
 
-    `projection` is Π, from parameters to parameters: `capped_simplex`, or any of
-    `optax.projections`.
+    Args:
+        projection: Π, from parameters to parameters: `capped_simplex`, or any of
+            `optax.projections`.
+
+    Returns:
+        A transformation for `optax.chain`.
+
+    Example:
+        >>> box = js.optim.project(lambda x: jnp.clip(x, 0, 1))
+        >>> print(box.update(jnp.array(5.0), (), jnp.array(0.25))[0])
+        0.75
     """
 
     def update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
@@ -47,8 +56,18 @@ def capped_simplex(w: Any, total: ArrayLike) -> Any:
     """The nearest point to `w` whose entries lie in [0, 1] and sum to `total`.
 
     This is the convex hull of the ways to choose `total` items. The point is clip(w − τ, 0, 1) for
-    the τ that gives the sum. `w` is a real array or a pytree of them, taken as one vector. The
-    result is differentiable in both arguments, and NaN if a traced `total` is out of reach.
+    the τ that gives the sum. It is differentiable in both arguments.
+
+    Args:
+        w: a real array or a pytree of them, taken as one vector.
+        total: the sum, from 0 to the number of entries.
+
+    Returns:
+        The point, in the form of `w`. It is NaN if an array `total` is out of reach.
+
+    Example:
+        >>> js.optim.capped_simplex(jnp.array([5.0, 0.0, 0.0]), 2).round(3).tolist()
+        [1.0, 0.5, 0.5]
     """
     flat, unravel = ravel_pytree(jax.tree.map(lambda leaf: 1.0 * jnp.asarray(leaf), w))
     if jnp.iscomplexobj(flat) or flat.size == 0:

@@ -11,14 +11,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
-from jax.core import Tracer
+from jax import Array
 
-from jaxspec.optim.trees import updated_part
+from jaxspec._jax.control_flow import cond
+from jaxspec.optim.trees import refused_if, updated_part
 
 _NOT_FIRST = (
     "`svrg` must come first in the chain: what it receives is not the gradient at the parameters. "
-    "Move clipping, scaling and weight decay after it."
+    "Move clipping, scaling and weight decay after it, and chain it before `optax.MultiSteps`, "
+    "not inside."
 )
 _MISMATCH = (
     f"{_NOT_FIRST} If it is first, give `sample_grad` the key and the batch that gave the "
@@ -27,7 +28,19 @@ _MISMATCH = (
 
 
 class SVRGState(NamedTuple):
-    """`mean` averages this period's iterates; `scale` is the largest gradient norm so far."""
+    """The state of `svrg`.
+
+    Attributes:
+        count: the number of steps taken.
+        anchor: the point θ̃.
+        anchor_grad: the exact gradient there.
+        mean: the mean of this period's iterates, if the anchor moves there, or None.
+        scale: the largest norm of a gradient so far.
+
+    Example:
+        >>> js.optim.svrg().init(jnp.ones(2)).anchor.tolist()
+        [1.0, 1.0]
+    """
 
     count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
     anchor: Any
@@ -53,6 +66,18 @@ def svrg(
         check: whether to raise if something came earlier in the chain. Given optax's keyword
             `grad`, as by `minimize`, this is settled at trace time. Otherwise the incoming gradient
             is compared with `sample_grad` once a period, which also catches a wrong key.
+
+    Returns:
+        A transformation for `optax.chain`.
+
+    Example:
+        >>> import optax
+        >>> exact = lambda x: (x - 2) ** 2
+        >>> loss = lambda x, key: exact(x) + x * jax.random.uniform(key, minval=-1)
+        >>> optimizer = optax.chain(js.optim.svrg(5), optax.sgd(0.2))
+        >>> fit = js.minimize(loss, 0.0, optimizer, key=key, steps=30, exact_loss=exact)
+        >>> print(f"{fit.params:.3f}")
+        2.000
     """
     if not isinstance(period, Integral) or period < 1:
         raise ValueError(f"`period` must be a positive integer, not {period!r}.")
@@ -86,7 +111,8 @@ def svrg(
         if params is None or sample_grad is None or full_grad is None:
             raise ValueError(
                 "`svrg` needs update(grads, state, params, sample_grad=..., full_grad=...). "
-                "With `minimize`, pass `exact_loss`."
+                "With `minimize`, pass `exact_loss`. Wrappers such as `optax.MultiSteps` may drop "
+                "those keywords, so chain `svrg` before them, not inside."
             )
         if check and "grad" in extra and not _same_arrays(updates, extra["grad"]):
             raise ValueError(_NOT_FIRST)
@@ -100,7 +126,7 @@ def svrg(
             return optax.tree.cast_like((point, exact), (state.anchor, state.anchor_grad))
 
         due = state.count % period == 0
-        point, exact = _cond(due, move_anchor, lambda: (state.anchor, state.anchor_grad))
+        point, exact = cond(due, move_anchor, lambda: (state.anchor, state.anchor_grad))
         control = sample_grad(eqx.combine(point, params))
 
         scale = state.scale
@@ -111,8 +137,8 @@ def svrg(
                 # An anchor that has just moved to the last iterate gives the second draw for free.
                 return _differ(updates, control if mean is None else sample_grad(params), scale)
 
-            wrong = _cond(due, compare, lambda: jnp.array(False))
-            updates = eqx.error_if(updates, wrong, _MISMATCH)
+            wrong = cond(due, compare, lambda: jnp.array(False))
+            updates = refused_if(wrong, updates, _MISMATCH)
 
         reduced = jax.tree.map(lambda g, c, mu: g - c + mu, updates, control, exact)
         return reduced, SVRGState(optax.safe_increment(state.count), point, exact, mean, scale)
@@ -124,13 +150,6 @@ def _running_mean(mean: Any, iterate: Any, count: Array, period: int) -> Any:
     """The mean of the iterates since the anchor last moved, `iterate` included."""
     seen = jnp.where(count == 0, 1, (count - 1) % period + 1)
     return jax.tree.map(lambda old, new: old + (new - old) / seen.astype(old.dtype), mean, iterate)
-
-
-def _cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
-    """`lax.cond`, except outside `jit`, where it would compile both branches on every step."""
-    if isinstance(condition, Tracer):
-        return lax.cond(condition, if_true, if_false)
-    return if_true() if condition else if_false()
 
 
 def _differ(first: Any, second: Any, scale: Array) -> Array:

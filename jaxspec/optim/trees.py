@@ -1,10 +1,13 @@
-"""Which leaves of a pytree are parameters."""
+"""Pytrees of parameters, whose leaves need not all be arrays."""
 
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
+
+from jaxspec._jax.errors import checked
 
 
 def split(params: Any) -> tuple[Any, Any]:
@@ -39,3 +42,19 @@ def all_finite(tree: Any) -> jax.Array:
     """Whether no array in `tree` holds a NaN or an infinity."""
     leaves = filter(eqx.is_inexact_array, jax.tree.leaves(tree))
     return jnp.array([jnp.isfinite(leaf).all() for leaf in leaves]).all()
+
+
+def zeros(shapes: Any) -> Any:
+    """Zeros in place of each `ShapeDtypeStruct`."""
+    return jax.tree.map(
+        lambda leaf: jnp.zeros_like(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf,
+        shapes,
+    )
+
+
+def refused_if[T](failed: jax.Array, tree: T, message: str) -> T:
+    """`tree`, or a `Refusal`. Under `jit`, the use of any floating-point leaf keeps the check."""
+    one = checked(jnp.ones(()), failed, (message,))
+    if not isinstance(one, Tracer):
+        return tree
+    return jax.tree.map(lambda x: x * one.astype(x.dtype) if eqx.is_inexact_array(x) else x, tree)

@@ -1,14 +1,12 @@
-import os
-import subprocess
-import sys
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
+from jaxspec import Refusal
 from jaxspec.optim import inverse_time, minimize, project, svrg
 
 KEY = jax.random.key(0)
@@ -118,6 +116,7 @@ def test_prepare_is_warm_started(prepare):
     assert fit.aux.tolist() == [1, 1, 2, 2, 3]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 def test_a_run_resumes_from_a_checkpoint(tmp_path):
     checkpoint = pytest.importorskip("orbax.checkpoint")
 
@@ -196,9 +195,9 @@ def test_a_loss_that_is_not_finite_is_reported():
     # The iterates are 0.5, 0.3 and −0.03.
     with pytest.raises(FloatingPointError, match="loss is not finite at step 2"):
         run(0.5)
-    with pytest.raises(Exception, match="not finite"):
+    with pytest.raises(Refusal, match="not finite"):
         eqx.filter_jit(lambda x: run(x).params)(jnp.array(0.5))
-    with pytest.raises(FloatingPointError, match="parameters are not finite at step 0"):
+    with pytest.raises(Refusal, match="parameters are not finite at step 0"):
         minimize(lambda x, key: jnp.sqrt(x), 0.0, SGD, key=KEY, steps=1)
     fit = run(0.5, throw=False)
     assert not fit.ok and "NOT FINITE" in repr(fit)
@@ -221,41 +220,89 @@ def test_vmap_keeps_the_full_gradient_occasional():
     assert len(calls) == 2
 
 
-SHARDED = """
-import jax, jax.numpy as jnp, optax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
-from jaxspec.optim import minimize, svrg
-
-def exact(p):
-    return jnp.sum((p["split"] - 2) ** 2) + jnp.sum((p["whole"] - p["split"]) ** 2)
-
-def loss(p, key):
-    return exact(p) * jax.random.uniform(key, minval=0.5, maxval=1.5)
-
-def run(params):
-    optimizer = optax.chain(svrg(3, anchor="mean"), optax.adam(0.1))
-    return minimize(loss, params, optimizer, key=jax.random.key(0), steps=7, exact_loss=exact)
-
-params = {"split": jnp.arange(8.0), "whole": jnp.ones(8)}
-expected = run(params).params
-for kind in [AxisType.Auto, AxisType.Explicit]:
-    mesh = jax.make_mesh((4,), ("rows",), (kind,))
-    shardings = {"split": NamedSharding(mesh, P("rows")), "whole": NamedSharding(mesh, P())}
-    with jax.set_mesh(mesh):
-        fit = run(jax.device_put(params, shardings))
-    for name, sharding in shardings.items():
-        assert fit.params[name].sharding.is_equivalent_to(sharding, 1), (kind, name)
-        assert abs(jax.device_get(fit.params[name]) - jax.device_get(expected[name])).max() < 1e-5
-    state = fit.state.optimizer[0]
-    for tree in [state.anchor, state.anchor_grad, state.mean]:
-        assert tree["split"].sharding.is_equivalent_to(shardings["split"], 1), kind
-"""
-
-
 def test_sharding_is_kept():
-    # The number of devices is fixed when JAX starts.
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
-    subprocess.run([sys.executable, "-c", SHARDED], env=environment, check=True)
+    def exact(p):
+        return jnp.sum((p["split"] - 2) ** 2) + jnp.sum((p["whole"] - p["split"]) ** 2)
+
+    def loss(p, key):
+        return exact(p) * jax.random.uniform(key, minval=0.5, maxval=1.5)
+
+    def run(params):
+        optimizer = optax.chain(svrg(3, anchor="mean"), optax.adam(0.1))
+        return minimize(loss, params, optimizer, key=jax.random.key(0), steps=7, exact_loss=exact)
+
+    params = {"split": jnp.arange(8.0), "whole": jnp.ones(8)}
+    expected = run(params).params
+    for kind in [AxisType.Auto, AxisType.Explicit]:
+        mesh = jax.make_mesh((4,), ("rows",), (kind,))
+        specs = {"split": PartitionSpec("rows"), "whole": PartitionSpec()}
+        shardings = {name: NamedSharding(mesh, spec) for name, spec in specs.items()}
+        with jax.set_mesh(mesh):
+            fit = run(jax.device_put(params, shardings))
+        for name, sharding in shardings.items():
+            assert fit.params[name].sharding.is_equivalent_to(sharding, 1)
+            np.testing.assert_allclose(fit.params[name], expected[name], atol=1e-5)
+        state = fit.state.optimizer[0]
+        for tree in [state.anchor, state.anchor_grad, state.mean]:
+            assert tree["split"].sharding.is_equivalent_to(shardings["split"], 1)
+
+
+def sam(**options):
+    return optax.contrib.sam(SGD, optax.sgd(0.01), **options)
+
+
+def plain(x, key):
+    return exact(x)
+
+
+PAIR = optax.LookaheadParams.init_synced(0.0)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "loss", "params"),
+    [
+        (optax.chain(svrg(10), optax.MultiSteps(SGD, 2)), noisy, 0.0),
+        (optax.MultiSteps(optax.chain(SGD, optax.contrib.reduce_on_plateau(0.9)), 2), plain, 0.0),
+        (optax.lookahead(SGD, 5, 0.5), plain, PAIR),
+        (optax.chain(optax.clip(1), sam()), plain, 0.0),
+        (sam(opaque_mode=True), plain, 0.0),
+    ],
+    ids=["svrg, then MultiSteps", "keywords through MultiSteps", "lookahead", "sam", "opaque sam"],
+)
+def test_wrappers_reach_the_optimum(optimizer, loss, params):
+    fit = minimize(loss, params, optimizer, key=KEY, steps=300, exact_loss=exact)
+    np.testing.assert_allclose(jax.tree.leaves(fit.params), 2, rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "params", "message"),
+    [
+        (optax.MultiSteps(optax.chain(svrg(), SGD), 2), 0.0, "before `optax.MultiSteps`"),
+        (optax.chain(optax.MultiSteps(svrg(), 2), SGD), 0.0, "before them, not inside"),
+        (optax.lookahead(SGD, 5, 0.5), 0.0, "LookaheadParams.init_synced"),
+        (optax.lookahead(optax.lbfgs(), 5, 0.5), PAIR, "do not pass on"),
+        (optax.chain(svrg(), sam()), 0.0, "do not pass on"),
+        (optax.chain(svrg(), optax.lbfgs()), 0.0, "with a line search"),
+        (sam(), 0.0, "multiple of its `sync_period`"),
+    ],
+)
+def test_wrappers_that_cannot_work_say_why(optimizer, params, message):
+    with pytest.raises((ValueError, Refusal), match=message):
+        minimize(plain, params, optimizer, key=KEY, steps=3, exact_loss=exact)
+
+
+def test_a_numpy_learning_rate_and_multisteps_trace_once():
+    traces = []
+
+    def loss(x, key):
+        traces.append(x.dtype)
+        return exact(x)
+
+    params, state = jnp.zeros(2, jnp.float32), None
+    for _ in range(2):
+        optimizer = optax.MultiSteps(optax.adam(np.float64(0.1)), 2)
+        params, _, _, state = minimize(loss, params, optimizer, key=KEY, steps=2, state=state)
+    assert traces == [np.float32]
 
 
 @pytest.mark.parametrize(
@@ -263,6 +310,7 @@ def test_sharding_is_kept():
     [
         (dict(steps=-1), "`steps` must be an integer"),
         (dict(steps=1e3), "`steps` must be an integer"),
+        (dict(steps=10**12), "`steps` must be an integer from 0 to 2,147"),
         (dict(prepare_every=0), "`prepare_every` must be"),
         (dict(params=1), "nothing to optimize"),
         (dict(data=(np.ones(3), np.ones(4))), "same leading axis"),

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import brentq
 
+from jaxspec import Refusal
 from jaxspec.optim import capped_simplex, inverse_time, minimize, project, svrg
 
 KEY = jax.random.key(0)
@@ -95,12 +96,12 @@ def test_full_gradient_is_taken_once_a_period_at_the_anchor(anchor, expected):
 def test_svrg_refuses_an_altered_gradient(anchor):
     x = jnp.ones(3)
     late = optax.chain(optax.clip(0.5), svrg(5, anchor=anchor))
-    with pytest.raises(Exception, match="must come first"):
+    with pytest.raises(Refusal, match="must come first"):
         eqx.filter_jit(step)(late, x, late.init(x), KEY)
     with pytest.raises(ValueError, match="must come first"):
         minimize(noisy, x, late, key=KEY, steps=1, exact_loss=exact)
     first = svrg(5, anchor=anchor)
-    with pytest.raises(Exception, match="the key and the batch"):
+    with pytest.raises(Refusal, match="the key and the batch"):
         step(first, x, first.init(x), KEY, jax.random.key(1))
     unchecked = svrg(5, anchor=anchor, check=False)
     step(unchecked, x, unchecked.init(x), KEY, jax.random.key(1))
