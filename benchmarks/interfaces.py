@@ -20,9 +20,9 @@ import scipy.sparse
 
 import jaxspec as js
 from benchmarks.harness import print_machine, print_table, timed, warm_seconds
+from jaxspec._jax import sparse_product as product
 from jaxspec.methods.chebyshev.recurrence import Mapped, sweep
 from jaxspec.operators import AbstractOperator, Interval
-from jaxspec.operators.sparse import product
 
 KEY, BATCH, SIZES = jax.random.key(0), 2, (100, 10_000, 1_000_000)
 Verb = Callable[[AbstractOperator, jax.Array, jax.Array], jax.Array]

@@ -1,17 +1,71 @@
 """Conversion and products of arrays, in the precision and the forms that the library needs."""
 
+from numbers import Number
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+from jax.typing import DTypeLike
 
 
-def floating(x: ArrayLike) -> Array:
-    """`x` as an array of float32 or wider: integers, booleans and half precision are promoted."""
-    x = jnp.asarray(x)
-    if not jnp.issubdtype(x.dtype, jnp.inexact):
-        return x.astype(jnp.result_type(float))
-    return x.astype(x.dtype if x.dtype.itemsize >= 4 else jnp.float32)
+def floating(x: Any, dtype: DTypeLike | None = None) -> Array:
+    """`x` as an array of `dtype`, or else of float32 or wider. Values are rounded, and no more.
+
+    Raises:
+        ValueError: if an entry is masked or is no number, or the type's range cannot hold it.
+    """
+    if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x)):
+        array = jnp.asarray(x)
+        return array.astype(dtype or _floating_type(array.dtype))
+    host = _numbers(x)
+    return jnp.asarray(_narrowed(host, np.dtype(dtype or _floating_type(host.dtype))))
+
+
+def unmasked(x: Any) -> np.ndarray:
+    """`x` as a NumPy array. Plain conversion would bring out the values under a mask."""
+    array = np.ma.asarray(x)
+    if np.ma.is_masked(array):
+        raise ValueError(
+            f"This array has {np.ma.count_masked(array)} masked entries, which have no value. "
+            "Leave them out, or choose their value with `.filled(value)`."
+        )
+    return np.asarray(array)
+
+
+def _numbers(x: Any) -> np.ndarray:
+    array = unmasked(x)
+    # Python's long integers and pandas' nullable columns arrive as objects.
+    if array.dtype == object and all(isinstance(each, Number | np.bool) for each in array.flat):
+        return array.astype(complex if any(map(np.iscomplexobj, array.flat)) else float)
+    if array.dtype.kind in "OSUMmT":
+        raise ValueError(
+            f"Expected numbers, but got {type(x).__name__} of dtype {array.dtype}. Convert dates "
+            "and text to numbers, and drop or fill missing values."
+        )
+    return array
+
+
+def _floating_type(dtype: np.dtype) -> np.dtype:
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return jnp.result_type(float)
+    return jax.dtypes.canonicalize_dtype(dtype if dtype.itemsize >= 4 else jnp.float32)
+
+
+def _narrowed(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    if array.dtype.itemsize <= dtype.itemsize:
+        return array.astype(dtype, copy=False)
+    limits, sizes = np.finfo(dtype), abs(array.astype(np.result_type(array, float), copy=False))
+    largest = sizes.max(initial=0, where=np.isfinite(sizes))
+    # An entry may underflow if it is below the round-off of the largest, as in a kernel's tail.
+    underflows = largest < limits.tiny / limits.eps and np.any((sizes > 0) & (sizes < limits.tiny))
+    if underflows or largest > limits.max:
+        raise ValueError(
+            f"Values of size {largest:.1e} are beyond the range of {dtype}. Rescale them, or use "
+            "float64 throughout, after jax.config.update('jax_enable_x64', True)."
+        )
+    return array.astype(dtype)
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -22,16 +76,6 @@ def matmul(left: Array, right: Array) -> Array:
 def adjoint_matmul(matrix: Array, block: Array) -> Array:
     """matrixᴴ block, in the form that XLA runs fastest for a narrow block."""
     return jnp.tensordot(matrix, block.conj(), (0, 0), precision="highest").conj()
-
-
-def stored(block: Array) -> Array:
-    """`block`, computed once. XLA would otherwise recompute a row for each gather that reads it.
-
-    It fuses across `optimization_barrier` on a CPU, but not across a scatter to several places.
-    """
-    if not len(block) or block.dtype == bool:
-        return block
-    return block.at[jnp.full(2, len(block) - 1)].add(0, mode="drop")
 
 
 def inner(left: Array, right: Array) -> Array:

@@ -5,13 +5,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend import core
 
-from jaxspec._jax.meshless import plain, without_mesh
+from jaxspec._jax.mesh_types import plain, without_mesh
 
 
 class _Program:
@@ -45,18 +44,25 @@ class Closure(eqx.Module):
         traced, result = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(
             *jax.tree.map(plain, examples)
         )
-        self.constants = [jnp.asarray(constant) for constant in traced.consts]
-        on_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in self.constants)
-        if on_mesh or not jax.sharding.get_abstract_mesh().empty:
-            traced = without_mesh(traced.jaxpr)
-            self.constants = [*map(jnp.asarray, traced.consts), *self.constants]
-        self.program = _Program(traced.jaxpr, jax.tree.map(plain, result))
+        types = [jax.typeof(constant) for constant in traced.consts]
+        if any(isinstance(each, jax.ref.AbstractRef) for each in types):
+            raise TypeError(
+                "The function closes over a jax.Ref, whose value could change between products. "
+                "Read it first, as in `value = ref[...]`, and close over that array."
+            )
+        meshes = [jax.sharding.get_abstract_mesh(), *(each.sharding.mesh for each in types)]
+        constants = traced.consts
+        if not all(mesh.empty for mesh in meshes):
+            traced = without_mesh(traced.with_consts([]))
+            constants = [*traced.consts, *constants]
+        self.constants = [jnp.asarray(constant) for constant in constants]
+        # A static field outlives the call, so it must hold no array and no tracer.
+        self.program = _Program(traced.with_consts([]), jax.tree.map(plain, result))
 
     @property
     def arguments(self) -> list[Any]:
         """The shapes and dtypes of the leaves of its arguments."""
-        jaxpr = self.program.jaxpr
-        return [var.aval for var in (*jaxpr.constvars, *jaxpr.invars)][len(self.constants) :]
+        return [var.aval for var in self.program.jaxpr.invars[len(self.constants) :]]
 
     @property
     def result(self) -> Any:
@@ -64,15 +70,13 @@ class Closure(eqx.Module):
         return self.program.result
 
     def __call__(self, *args: Any) -> Any:
-        jaxpr, inputs = self.program.jaxpr, [*self.constants, *jax.tree.leaves(args)]
-        split = len(jaxpr.constvars)
-        leaves = jax.core.eval_jaxpr(jaxpr, inputs[:split], *inputs[split:])
+        leaves = core.jaxpr_as_fun(self.program.jaxpr)(*self.constants, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.result), leaves)
 
 
 def _signature(jaxpr: core.Jaxpr) -> Hashable:
     """Nested programs and custom derivatives compare by identity, which errs towards compiling."""
-    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    inputs = jaxpr.invars
     defined = [*inputs, *(var for equation in jaxpr.eqns for var in equation.outvars)]
     position = {var: index for index, var in enumerate(defined)}
 

@@ -16,7 +16,7 @@ from jax import Array
 from jax.extend import core
 
 from jaxspec._jax.closures import Closure
-from jaxspec._jax.walking import walk
+from jaxspec._jax.interpreter import bind, interpret
 
 # The longest sums that gain. A derivative takes one more reduction over the pairs for each term.
 _LONGEST, _LONGEST_DIFFERENTIATED = 32, 12
@@ -61,15 +61,14 @@ def _value(array: Any, points: Any = ()) -> _Value:
 
 def _evaluate(jaxpr: core.Jaxpr, inputs: Sequence[_Value], longest: int) -> list[_Value]:
     """Runs every equation as it stands, except the sums. What they no longer need is dead code."""
-    apply = functools.partial(_apply, jaxpr, longest=longest)
-    return walk(jaxpr, inputs, apply, lambda atom: _value(atom.val))
+    apply = functools.partial(_apply, longest=longest)
+    return interpret(jaxpr, inputs, apply, _value)
 
 
-def _apply(jaxpr: core.Jaxpr, equation: Any, operands: list[_Value], longest: int) -> list[_Value]:
+def _apply(equation: Any, operands: list[_Value], longest: int) -> list[_Value]:
     name, points = equation.primitive.name, frozenset().union(*(x.points for x in operands))
     if name == "jit":
-        inner = equation.params["jaxpr"]
-        return _evaluate(inner.jaxpr, [*map(_value, inner.consts), *operands], longest)
+        return _evaluate(equation.params["jaxpr"], operands, longest)
 
     # An inner product of one point with the other is left alone: it maps to a matrix product.
     pairwise = any(len(x.points) == 2 for x in operands)
@@ -80,12 +79,7 @@ def _apply(jaxpr: core.Jaxpr, equation: Any, operands: list[_Value], longest: in
             terms = [functools.reduce(jnp.multiply, each) for each in factors]
             return [_value(functools.reduce(jnp.add, terms), points)]
 
-    pairs = zip(equation.invars, operands, strict=True)
-    arguments = {atom: x.array for atom, x in pairs if not isinstance(atom, core.Literal)}
-    alone = jaxpr.replace(
-        constvars=[], invars=list(arguments), outvars=equation.outvars, eqns=[equation]
-    )
-    results = [_value(x, points) for x in jax.core.eval_jaxpr(alone, [], *arguments.values())]
+    results = [_value(x, points) for x in bind(equation, [x.array for x in operands])]
     if name not in _ELEMENTWISE:
         return results
 

@@ -14,6 +14,7 @@ from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.checks import domain_status, inspect
 from jaxspec.methods.status import combined
 from jaxspec.operators import AbstractOperator, Dense, Interval, jacobi
+from jaxspec.preconditioners import conditioned
 
 MAX_ROWS = 20_000
 
@@ -28,7 +29,7 @@ class Exact(AbstractMethod):
         scaling = jacobi(Dense(lax.stop_gradient(matrix))) if f.is_log else None
         if scaling is not None:
             # An eigenvalue is accurate only relative to the largest, so even out the rows first.
-            matrix, offset = scaling.factor.sandwich(Dense(matrix)).to_dense(), scaling.logdet
+            matrix, offset = conditioned(Dense(matrix), scaling).to_dense(), scaling.logdet
         found = decompose(f, matrix)
         values, f = found.values, f.below(found.hull.upper)
         epsilon = jnp.finfo(values.dtype).eps

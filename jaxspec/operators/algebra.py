@@ -84,25 +84,12 @@ class Shifted(Wrapper):
         return weyl.intersect(super().bounds()) if self.amount.ndim else weyl
 
     def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
-        return self.operator.preconditioner(key, self.amount + (0 if shift is None else shift))
-
-    def strong_preconditioner(self, shift: Array | None = None) -> Preconditioner | None:
-        return self.operator.strong_preconditioner(self.amount + (0 if shift is None else shift))
+        return self.operator.preconditioner(
+            key, self.amount if shift is None else self.amount + shift
+        )
 
     def symmetrized(self) -> Shifted:
         return Shifted(self.operator.symmetrized(), with_real_derivative(self.amount))
-
-    def rescaled(self, scaling: Array) -> Shifted:
-        return Shifted(self.operator.rescaled(scaling), self.amount * scaling * scaling)
-
-    def merged(self, other: AbstractOperator) -> AbstractOperator:
-        return (other + self.operator)._shifted(self.amount)
-
-    def scaled(self, factor: Array) -> Shifted:
-        return Shifted(self.operator.scaled(factor), factor * self.amount)
-
-    def _shifted(self, shift: Array) -> Shifted:
-        return Shifted(self.operator, self.amount + shift)
 
 
 def with_real_derivative(x: Array) -> Array:
@@ -127,7 +114,7 @@ class Scaled(Wrapper):
 
     def to_sparse(self) -> Any:
         sparse = self.operator.to_sparse()
-        return sparse and sparse.scaled(self.factor)
+        return sparse and sparse * self.factor
 
     def to_dense(self) -> Array:
         return self.factor * self.operator.to_dense()
@@ -157,15 +144,9 @@ class Scaled(Wrapper):
             return super().symmetrized()
         return Scaled(self.operator.symmetrized(), self.factor)
 
-    def rescaled(self, scaling: Array) -> Scaled:
-        return Scaled(self.operator.rescaled(scaling), self.factor)
-
-    def scaled(self, factor: Array) -> Scaled:
-        return Scaled(self.operator, factor * self.factor)
-
 
 class Annotated(Wrapper):
-    """The very matrix that it holds, with something more known about it."""
+    """Knows all that the operator it holds knows."""
 
     def to_sparse(self) -> Any:
         return self.operator.to_sparse()
@@ -185,11 +166,17 @@ class Annotated(Wrapper):
     def squares(self, weights: Array) -> Array | None:
         return self.operator.squares(weights)
 
+    def column_squares(self, weights: Array) -> Array | None:
+        return self.operator.column_squares(weights)
+
     def bounds(self) -> Interval:
         return self.operator.bounds()
 
-    def rescaled(self, scaling: Array) -> AbstractOperator:
-        return self.operator.rescaled(scaling)
+    def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
+        return self.operator.preconditioner(key, shift)
+
+    def symmetrized(self) -> AbstractOperator:
+        return self.operator.symmetrized()
 
 
 class Bounded(Annotated):
@@ -204,15 +191,6 @@ class Bounded(Annotated):
     def bounds(self) -> Interval:
         return self.operator.bounds().intersect(self.claim)
 
-    def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
-        return self.operator.preconditioner(key, shift)
-
-    def strong_preconditioner(self, shift: Array | None = None) -> Preconditioner | None:
-        return self.operator.strong_preconditioner(shift)
-
-    def symmetrized(self) -> AbstractOperator:
-        return self.operator.symmetrized()
-
 
 class Symmetrized(Wrapper):
     """A Hermitian operator that multiplies as A and differentiates as (A + Aᴴ)/2."""
@@ -224,7 +202,7 @@ class Symmetrized(Wrapper):
 
     def to_sparse(self) -> Any:
         sparse = self.operator.to_sparse()
-        return sparse and sparse.scaled(0.5) + sparse.H.scaled(0.5)
+        return sparse and (sparse + sparse.H) / 2
 
     def to_dense(self) -> Array:
         return Dense(self.operator.to_dense()).symmetrized().matrix
@@ -235,9 +213,6 @@ class Symmetrized(Wrapper):
 
     def squares(self, weights: Array) -> Array | None:
         return self.operator.squares(weights)
-
-    def rescaled(self, scaling: Array) -> AbstractOperator:
-        return self.operator.rescaled(scaling).symmetrized()
 
     def staged(self) -> AbstractOperator:
         return self.operator.staged().symmetrized()
@@ -254,54 +229,6 @@ def _hermitian_product(operator: AbstractOperator, block: Array) -> Array:
 @_hermitian_product.def_jvp
 def _hermitian_product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     return eqx.filter_jvp(lambda a, x: a.hermitian_matmat(x), primals, tangents)
-
-
-class Adjoint(Wrapper):
-    """The conjugate transpose."""
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return (self.operator.shape[1], self.operator.shape[0])
-
-    @property
-    def H(self) -> AbstractOperator:
-        return self.operator
-
-    def matmat(self, block: Array) -> Array:
-        return self.operator.rmatmat(block)
-
-    def rmatmat(self, block: Array) -> Array:
-        return self.operator.matmat(block)
-
-    def bounds(self) -> Interval:
-        return self.operator.bounds()
-
-    def to_sparse(self) -> Any:
-        sparse = self.operator.to_sparse()
-        return sparse and sparse.H
-
-    def column_squares(self, weights: Array) -> Array | None:
-        # The wrapped operator's sums are linear in their weights, and these are the transposed map.
-        ones = jnp.ones(self.shape[1], self.real_dtype)
-        squares, transpose = jax.vjp(self.operator.column_squares, ones)
-        return None if squares is None else transpose(weights.astype(squares.dtype))[0]
-
-
-class Conjugate(Wrapper):
-    """The entrywise complex conjugate."""
-
-    def matmat(self, block: Array) -> Array:
-        return self.operator.matmat(block.conj()).conj()
-
-    def to_sparse(self) -> Any:
-        sparse = self.operator.to_sparse()
-        return sparse and sparse.with_values(sparse.values.conj())
-
-    def rmatmat(self, block: Array) -> Array:
-        return self.operator.rmatmat(block.conj()).conj()
-
-    def bounds(self) -> Interval:
-        return self.operator.bounds()
 
 
 class _Pair(AbstractOperator):
@@ -344,9 +271,6 @@ class Sum(_Pair):
     def bounds(self) -> Interval:
         # A term's own bounds need it to be Hermitian, and L + Lᴴ is a common way to write a sum.
         return if_hermitian(self.left, self.left.bounds().plus(self.right.bounds()))
-
-    def scaled(self, factor: Array) -> AbstractOperator:
-        return Sum(self.left.scaled(factor), self.right.scaled(factor))
 
 
 class Product(_Pair):

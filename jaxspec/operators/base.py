@@ -1,6 +1,7 @@
 """The operator protocol: one product that is required, and knowledge that is optional."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 
@@ -11,9 +12,20 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-# The protocol's defaults are built from its own subclasses, which are looked up at call time.
-from jaxspec import operators
-from jaxspec.arrays import stored
+from jaxspec._jax.fusion import stored
+from jaxspec.arrays import floating
+
+# One block of 16 float32 vectors of this length takes 8 GiB, and an estimate holds several.
+_MOST_ROWS = 2**27
+
+
+def require_size(*shape: int) -> None:
+    """Refuse a matrix whose vectors could not be held, before any memory is asked for."""
+    if max(shape) > _MOST_ROWS and max(shape) > _MOST_ROWS * jax.device_count():
+        raise ValueError(
+            f"An operator with {max(shape):,} rows or columns is too large: the limit is "
+            f"{_MOST_ROWS:,} for each device. Use a smaller matrix, or shard it over more devices."
+        )
 
 
 class Interval(NamedTuple):
@@ -64,6 +76,9 @@ class AbstractOperator(eqx.Module):
 
     # NumPy then leaves `array * operator` and `array @ operator` to the methods below.
     __array_ufunc__ = None
+
+    def __check_init__(self) -> None:
+        require_size(*self.shape)
 
     @abc.abstractmethod
     def matmat(self, block: Array) -> Array:
@@ -139,22 +154,10 @@ class AbstractOperator(eqx.Module):
     def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
         """A preconditioner for the positive definite A + diag(shift), cheap enough for one use.
 
-        `shift` is a scalar or a vector. The default is the strongest that the operator's knowledge
-        allows: a sparse inverse factor from its entries, Nyström's approximation from its products
-        if it is shifted, or Jacobi scaling from its diagonal.
+        `shift` is a scalar or a vector. Unless a subclass knows better, the choice is left to
+        `jaxspec.preconditioners.choice`.
         """
-        whole = self if shift is None else operators.Shifted(self, shift)
-        positions, first = self.positions(), jnp.zeros(1, int)
-        if self.shape[0] and self.entries_at(first, first) is not None:
-            if self.is_dense:
-                return operators.vecchia(whole, key)
-            if positions is not None:
-                return operators.banded(whole, positions)
-        return operators.jacobi(whole) if shift is None else operators.nystrom(whole, key)
-
-    def strong_preconditioner(self, shift: Array | None = None) -> Preconditioner | None:
-        """A costlier preconditioner, which `prepare` keeps if it does better in a trial."""
-        return None
+        return default_preconditioner(self, key, shift)
 
     # How the operator wants to be run.
 
@@ -184,23 +187,7 @@ class AbstractOperator(eqx.Module):
 
     def symmetrized(self) -> AbstractOperator:
         """The same Hermitian matrix, with the derivatives of (A + Aᴴ)/2."""
-        return operators.Symmetrized(self)
-
-    def rescaled(self, scaling: Array) -> AbstractOperator:
-        """D A D for D = diag(scaling), real. Override it if the entries can absorb D."""
-        return operators.Sandwich(operators.Diagonal(scaling), self)
-
-    def sandwich(self, inner: AbstractOperator) -> AbstractOperator:
-        """W A Wᴴ, where W is this operator."""
-        return operators.Sandwich(self, inner)
-
-    def merged(self, other: AbstractOperator) -> AbstractOperator | None:
-        """The sum with `other` as one operator of this family, if there is one."""
-        return None
-
-    def scaled(self, factor: Array) -> AbstractOperator:
-        """The product with a scalar array. Override it if the entries can absorb the scalar."""
-        return operators.Scaled(self, factor)
+        return hermitian_part(self)
 
     # Algebra.
 
@@ -208,36 +195,33 @@ class AbstractOperator(eqx.Module):
         """A + shift · I."""
         if self.shape[0] != self.shape[1]:
             raise ValueError(f"Only a square operator can be shifted; this one is {self.shape}.")
-        return self._shifted(self._scalar(shift, "For a vector d, write A + Diagonal(d)."))
+        return shifted(self, self._scalar(shift, "For a vector d, write A + Diagonal(d)."))
 
     def with_bounds(
         self, lower: ArrayLike | None = None, upper: ArrayLike | None = None
     ) -> AbstractOperator:
         """The same matrix, with a claim about its spectrum that the verbs check."""
         lower, upper = -jnp.inf if lower is None else lower, jnp.inf if upper is None else upper
-        ends = (jnp.asarray(end, self.real_dtype) for end in (lower, upper))
-        return operators.Bounded(self, Interval(*ends))
+        ends = (floating(end, self.real_dtype) for end in (lower, upper))
+        return bounded(self, Interval(*ends))
 
     @property
     def H(self) -> AbstractOperator:
         """The conjugate transpose."""
-        return operators.Adjoint(self)
+        return adjoint(self)
 
     @property
     def T(self) -> AbstractOperator:
         """The transpose."""
-        return self.H if self.dtype == self.real_dtype else operators.Conjugate(self.H)
+        return self.H if self.dtype == self.real_dtype else conjugate(self.H)
 
     def __add__(self, other: Any) -> AbstractOperator:
-        other = operators.as_operator(other)
-        if other.shape != self.shape:
-            raise ValueError(f"Cannot add operators of shapes {self.shape} and {other.shape}.")
-        return self.merged(other) or other.merged(self) or operators.Sum(self, other)
+        return summed(self, other)
 
     __radd__ = __add__
 
     def __sub__(self, other: Any) -> AbstractOperator:
-        return self + -operators.as_operator(other)
+        return summed(self, other, negate=True)
 
     def __rsub__(self, other: Any) -> AbstractOperator:
         return -self + other
@@ -246,28 +230,22 @@ class AbstractOperator(eqx.Module):
         return self * -1
 
     def __mul__(self, factor: ArrayLike) -> AbstractOperator:
-        return self.scaled(self._scalar(factor, "For a matrix product, write A @ B."))
+        return scaled(self, self._scalar(factor, "For a matrix product, write A @ B."))
 
     __rmul__ = __mul__
 
     def __truediv__(self, divisor: ArrayLike) -> AbstractOperator:
-        return self.scaled(1 / self._scalar(divisor, "For A⁻¹b, call solve(A, b)."))
+        return scaled(self, 1 / self._scalar(divisor, "For A⁻¹b, call solve(A, b)."))
 
     @overload
     def __matmul__(self, other: AbstractOperator) -> AbstractOperator: ...
     @overload
     def __matmul__(self, other: ArrayLike) -> Array: ...
     def __matmul__(self, other: Any) -> AbstractOperator | Array:
-        other = operators.as_operand(other)
-        if len(other.shape) not in (1, 2) or other.shape[0] != self.shape[1]:
-            raise ValueError(f"Cannot multiply shapes {self.shape} and {other.shape}.")
-        if isinstance(other, AbstractOperator):
-            return operators.Product(self, other)
-        block = other.astype(jnp.result_type(self.dtype, other))
-        return self.matmat(block) if block.ndim == 2 else self.matmat(block[:, None])[:, 0]
+        return multiplied(self, other)
 
     def __rmatmul__(self, other: ArrayLike) -> Array:
-        return (self.T @ jnp.asarray(other).T).T
+        return (self.T @ floating(other).T).T
 
     def __repr__(self) -> str:
         parts = "".join(f", {child!r}" for child in self._children())
@@ -280,18 +258,15 @@ class AbstractOperator(eqx.Module):
 
     @property
     def proves_bounds(self) -> bool:
-        """False if `bounds` rests on a claim made with `with_bounds`."""
+        """False if `bounds` rests on a claim, which the verbs must then check."""
         return all(child.proves_bounds for child in self._children())
-
-    def _shifted(self, shift: Array) -> AbstractOperator:
-        return operators.Shifted(self, shift)
 
     def _scalar(self, value: ArrayLike, remedy: str) -> Array:
         if np.ndim(value) != 0:
             raise ValueError(f"Expected a scalar, not shape {np.shape(value)}. {remedy}")
         # As in NumPy's float32 arithmetic with Python numbers, a scalar keeps the precision.
         dtype = jnp.result_type(self.dtype, 1j) if jnp.iscomplexobj(value) else self.real_dtype
-        return jnp.asarray(value, dtype)
+        return floating(value, dtype)
 
     def _between(self, block: Array) -> Array:
         """The result of one product, for the next. A dense product stores its own."""
@@ -307,3 +282,63 @@ class AbstractOperator(eqx.Module):
         return jax.tree.map(
             lambda node: fn(node) if self._is_child(node) else node, self, is_leaf=self._is_child
         )
+
+
+# What the methods above build. These generic functions dispatch on the operator's type, and get
+# their rules from the files that know the types: arithmetic.py, and preconditioners/choice.py.
+
+
+@functools.singledispatch
+def summed(A: AbstractOperator, other: Any, negate: bool = False) -> AbstractOperator:
+    """A ± other, for a matrix of any kind."""
+    raise NotImplementedError
+
+
+@functools.singledispatch
+def multiplied(A: AbstractOperator, other: Any) -> Any:
+    """A @ other: an array for an array, and otherwise an operator."""
+    raise NotImplementedError
+
+
+@functools.singledispatch
+def scaled(A: AbstractOperator, factor: Array) -> AbstractOperator:
+    """factor · A, for a scalar."""
+    raise NotImplementedError
+
+
+@functools.singledispatch
+def shifted(A: AbstractOperator, amount: Array) -> AbstractOperator:
+    """A + diag(amount), for a scalar or a vector."""
+    raise NotImplementedError
+
+
+@functools.singledispatch
+def adjoint(A: AbstractOperator) -> AbstractOperator:
+    """Aᴴ."""
+    raise NotImplementedError
+
+
+@functools.singledispatch
+def conjugate(A: AbstractOperator) -> AbstractOperator:
+    """The entrywise conjugate."""
+    raise NotImplementedError
+
+
+@functools.singledispatch
+def hermitian_part(A: AbstractOperator) -> AbstractOperator:
+    """A, with the derivatives of (A + Aᴴ)/2."""
+    raise NotImplementedError
+
+
+@functools.singledispatch
+def bounded(A: AbstractOperator, claim: Interval) -> AbstractOperator:
+    """A, with a claim about its spectrum."""
+    raise NotImplementedError
+
+
+@functools.singledispatch
+def default_preconditioner(
+    A: AbstractOperator, key: Array, shift: Array | None
+) -> Preconditioner | None:
+    """The library's choice of preconditioner for A + diag(shift)."""
+    raise NotImplementedError

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 import scipy.sparse
 from jax import Array
 
+from jaxspec.arrays import floating
 from jaxspec.operators.base import AbstractOperator
 from jaxspec.operators.dense import Dense
 from jaxspec.operators.matvec import Matvec
-from jaxspec.operators.sparse import Sparse, from_jax_sparse, is_jax_sparse
+from jaxspec.operators.sparse.formats import is_jax_sparse, traced_coordinates
+from jaxspec.operators.sparse.operator import Sparse
 
 
 def as_operator(x: Any) -> AbstractOperator:
@@ -29,7 +30,7 @@ def as_operand(x: Any) -> AbstractOperator | Array:
     if scipy.sparse.issparse(x):
         return Sparse(x)
     if is_jax_sparse(x):
-        return from_jax_sparse(x)
+        return traced_coordinates(x) or Sparse(x)
     if hasattr(x, "mv") and hasattr(x, "in_structure"):  # lineax, which is not a dependency
         return Matvec(x.mv, x.in_structure())
     if callable(x):
@@ -37,4 +38,4 @@ def as_operand(x: Any) -> AbstractOperator | Array:
             "A function does not say what size of vector it takes. Wrap it: "
             "jaxspec.operators.Matvec(fn, like=jnp.zeros(n))."
         )
-    return jnp.asarray(x)
+    return floating(x)

@@ -11,7 +11,7 @@ import numpy as np
 import scipy.fft
 from jax import Array
 
-from jaxspec.operators.base import AbstractOperator, Interval
+from jaxspec.operators.base import AbstractOperator, Interval, require_size
 
 
 class Convolution(AbstractOperator):
@@ -27,6 +27,7 @@ class Convolution(AbstractOperator):
     def __init__(self, entry: Callable[[Array], Array], sizes: tuple[int, ...]) -> None:
         if not 1 <= len(sizes) <= 3 or min(sizes) < 1:
             raise ValueError(f"Convolution takes a grid with one to three axes, not {sizes}.")
+        require_size(math.prod(sizes))
         self.sizes = tuple(sizes)
         wrapped = [
             (jnp.arange(period) + period // 2) % period - period // 2 for period in self._torus

@@ -14,8 +14,11 @@ from jax.flatten_util import ravel_pytree
 
 from jaxspec._jax.closures import Closure
 from jaxspec._jax.devices import placed
-from jaxspec.arrays import floating
-from jaxspec.operators.base import AbstractOperator
+from jaxspec.arrays import floating, unmasked
+from jaxspec.operators.base import AbstractOperator, Interval
+
+# Enough to find a few concave outputs among many. What they miss, the verbs' check refuses.
+_CURVATURE_STEPS = 16
 
 
 class _Term(eqx.Module):
@@ -122,6 +125,44 @@ class GaussNewton(_Curvature):
         curved = _hessian_product(lambda out: loss(out, batch), outputs, push(vector))
         return jax.linear_transpose(push, vector)(curved)[0]
 
+    @property
+    def proves_bounds(self) -> bool:
+        return False
+
+    def bounds(self) -> Interval:
+        """Semidefinite, unless the loss is seen to curve down in the outputs."""
+        constant = jax.lax.stop_gradient(self)
+
+        def curves_down(term: _Term) -> Array:
+            predict, loss = term.functions
+
+            def of_batch(_: None, batch: Any) -> tuple[None, Array]:
+                outputs, unravel = ravel_pytree(predict(constant.params, batch))
+                return None, _curves_down(lambda out: loss(unravel(out), batch), outputs)
+
+            count = None if jax.tree.leaves(term.batches) else 1
+            return jax.lax.scan(of_batch, None, term.batches, count)[1].any()
+
+        infinity = jnp.asarray(jnp.inf, self.dtype)
+        is_indefinite = jnp.stack([*map(curves_down, constant.terms)]).any()
+        return Interval(jnp.where(is_indefinite, -infinity, 0), infinity)
+
+
+def _curves_down(fn: Callable[[Array], Array], point: Array) -> Array:
+    """Whether conjugate gradients on the Hessian meet negative curvature (Steihaug, 1983)."""
+
+    def step(state: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Array]:
+        residual, direction = state
+        image = _hessian_product(fn, point, direction)
+        curvature, squares = jnp.sum(direction * image), jnp.sum(residual**2)
+        residual -= squares / curvature * image
+        onward = residual + jnp.sum(residual**2) / squares * direction
+        return (residual, onward), curvature / jnp.sum(direction**2)
+
+    start = jax.random.normal(jax.random.key(0), point.shape, point.dtype)
+    curvatures = jax.lax.scan(step, (start, start), length=_CURVATURE_STEPS)[1]
+    return jnp.nanmin(curvatures) < -(jnp.finfo(point.dtype).eps ** 0.5) * jnp.nanmax(curvatures)
+
 
 def _hessian_product(fn: Callable[[Any], Array], point: Any, direction: Any) -> Any:
     return jax.jvp(jax.grad(fn), (point,), (direction,))[1]
@@ -148,9 +189,12 @@ def _stacks(batches: Any) -> list[tuple]:
         for batch in batches:
             leaves, structure = jax.tree.flatten(batch)
             groups.setdefault((structure, *map(np.shape, leaves)), []).append(batch)
-        stacks = [jax.tree.map(lambda *xs: jnp.asarray(xs), *same) for same in groups.values()]
+        stacks = [
+            jax.tree.map(lambda *xs: jnp.stack([*map(_data, xs)]), *same)
+            for same in groups.values()
+        ]
     else:
-        stacks = [jax.tree.map(jnp.asarray, batches)]
+        stacks = [jax.tree.map(_data, batches)]
     counts = [{leaf.shape[:1] for leaf in jax.tree.leaves(stack)} for stack in stacks]
     if not counts or any(len(count) != 1 or count & {(), (0,)} for count in counts):
         raise ValueError(
@@ -158,6 +202,16 @@ def _stacks(batches: Any) -> list[tuple]:
             "number of batches as their first axis. For one batch, pass [batch]."
         )
     return [(stack,) for stack in stacks]
+
+
+def _data(leaf: Any) -> Array:
+    """A batch's array. Integers stay integers, to be labels, if JAX's type holds them."""
+    if isinstance(leaf, Array):
+        return leaf
+    host = unmasked(leaf)
+    stored = jax.dtypes.canonicalize_dtype(host.dtype)
+    is_label = host.dtype.kind in "biu" and np.all(host == host.astype(stored))
+    return jnp.asarray(host) if is_label or host.dtype.itemsize < 4 else floating(host)
 
 
 def _traced(fn: Callable[[Any, tuple], Any], first: Any, stack: tuple) -> Closure:

@@ -14,11 +14,14 @@ from jax.typing import ArrayLike
 
 from jaxspec._jax import devices
 from jaxspec._jax.closures import Closure
+from jaxspec._jax.control_flow import is_traced
+from jaxspec._jax.roots import with_flat_roots
 from jaxspec._jax.unrolling import unrolled
 from jaxspec.arrays import adjoint_matmul, floating, matmul
 from jaxspec.operators.base import AbstractOperator
 from jaxspec.operators.cached import Cached
 from jaxspec.operators.dense import AbstractDense, Dense
+from jaxspec.operators.points import as_points, differentiable
 from jaxspec.operators.tiles import PAIRS, pieces, tile
 
 _STORED_BYTES = 6 * 2**30
@@ -49,7 +52,7 @@ class Kernel(AbstractDense):
         x2: ArrayLike | None = None,
         store: bool | None = None,
     ) -> None:
-        self.x, self.x2 = jnp.asarray(x), None if x2 is None else jnp.asarray(x2)
+        self.x, self.x2 = as_points(x, k), None if x2 is None else as_points(x2, k)
         points = (self.x, self._right)
         if not all(each.ndim and len(each) for each in points):
             raise ValueError(
@@ -72,6 +75,12 @@ class Kernel(AbstractDense):
         )
         self.store = self._bytes <= _STORED_BYTES if store is None else bool(store)
         self.axis = devices.row_axis(self.x)
+        if flat := with_flat_roots(self.function):
+            # A flat root is right for the parameters, but hides a kink or curvature in the points.
+            if is_traced(points) and all(map(eqx.is_inexact_array, points)):
+                constant = jax.lax.stop_gradient(self.function)
+                self.x, self.x2 = differentiable((self.x, self.x2), constant)
+            self.function = flat
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -5,21 +5,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxspec import operators
-from jaxspec.operators.algebra import Product
-from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
-from jaxspec.operators.dense import Dense
-from jaxspec.operators.diagonal import Diagonal
-from jaxspec.operators.preconditioners import log_product
+from jaxspec.operators.base import AbstractOperator, Interval
+from jaxspec.operators.convert import as_operator
 from jaxspec.operators.spot_check import if_hermitian
-
-# Factors up to this size are diagonalized for the preconditioner.
-_DIAGONALIZED = 2048
 
 
 class Kronecker(AbstractOperator):
@@ -30,7 +22,7 @@ class Kronecker(AbstractOperator):
     def __init__(self, *factors: Any) -> None:
         if not factors:
             raise ValueError("Kronecker needs at least one factor: Kronecker(A, B).")
-        self.factors = tuple(map(operators.as_operator, factors))
+        self.factors = tuple(map(as_operator, factors))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -77,24 +69,6 @@ class Kronecker(AbstractOperator):
         each = [if_hermitian(factor, factor.bounds()) for factor in self.factors]
         return functools.reduce(Interval.times, each)
 
-    def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
-        """W = (Λ + shift)^−½ Qᴴ from the factors' eigenvectors: exact for a scalar shift."""
-        if not self._square() or max(self._sizes(0)) > _DIAGONALIZED:
-            return super().preconditioner(key, shift)
-        pairs = [jnp.linalg.eigh(factor.to_dense()) for factor in self.factors]
-        spectrum = functools.reduce(jnp.kron, (values for values, _ in pairs))
-        spectrum = abs(spectrum + (0 if shift is None else jnp.mean(shift.real)))
-        spectrum = jnp.maximum(spectrum, jnp.finfo(spectrum.dtype).eps * spectrum.max())
-        spectrum = jnp.where(spectrum > 0, spectrum, 1)
-        bases = [vectors.T.conj() for _, vectors in pairs]
-        # Rounding leaves each basis slightly off unitary, and its determinant counts n/size times.
-        volume = sum(len(spectrum) / len(basis) * _log_volume(basis) for basis in bases)
-        factor = Product(Diagonal(jax.lax.rsqrt(spectrum)), Kronecker(*map(Dense, bases)))
-        return Preconditioner(factor, log_product(spectrum) - volume)
-
-    def scaled(self, factor: Array) -> Kronecker:
-        return Kronecker(self.factors[0].scaled(factor), *self.factors[1:])
-
     def _sizes(self, axis: int) -> tuple[int, ...]:
         return tuple(factor.shape[axis] for factor in self.factors)
 
@@ -105,8 +79,3 @@ class Kronecker(AbstractOperator):
 def _kron(vectors: Sequence[Array | None]) -> Array | None:
     known = [vector for vector in vectors if vector is not None]
     return functools.reduce(jnp.kron, known) if len(known) == len(vectors) else None
-
-
-def _log_volume(basis: Array) -> Array:
-    """log det QᴴQ for a nearly unitary Q, to first order."""
-    return jnp.sum(jnp.sum((basis * basis.conj()).real, axis=1) - 1)

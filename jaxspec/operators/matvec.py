@@ -11,7 +11,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxspec._jax.closures import Closure
-from jaxspec.operators.base import AbstractOperator
+from jaxspec.operators.base import AbstractOperator, require_size
 
 
 class Matvec(AbstractOperator):
@@ -37,6 +37,7 @@ class Matvec(AbstractOperator):
                 return ravel_pytree(fn(unravel(vector), *args))[0]
 
         size = sum(math.prod(leaf.shape) for leaf in leaves)
+        require_size(size)
         self.product = Closure(product, jax.ShapeDtypeStruct((size,), dtype))
         if self.product.result.dtype != dtype:
             # A complex or wider matrix acts on vectors of its own dtype.

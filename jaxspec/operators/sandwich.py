@@ -8,9 +8,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxspec import operators
 from jaxspec.arrays import floating
 from jaxspec.operators.base import AbstractOperator, Interval
+from jaxspec.operators.convert import as_operator
+from jaxspec.operators.diagonal import Diagonal
 
 
 class Sandwich(AbstractOperator):
@@ -20,7 +21,7 @@ class Sandwich(AbstractOperator):
     inner: AbstractOperator
 
     def __init__(self, W: Any, A: Any) -> None:
-        self.outer, self.inner = operators.as_operator(W), operators.as_operator(A)
+        self.outer, self.inner = as_operator(W), as_operator(A)
         if self.inner.shape != (self.outer.shape[1],) * 2:
             raise ValueError(
                 f"W A Wᴴ with W of shape {self.outer.shape} needs A of shape "
@@ -65,7 +66,7 @@ class Gram(AbstractOperator):
     weights: Array | None
 
     def __init__(self, X: Any, weights: ArrayLike | None = None) -> None:
-        self.factor = operators.as_operator(X)
+        self.factor = as_operator(X)
         self.weights = None if weights is None else floating(weights)
         if self.weights is None:
             return
@@ -91,9 +92,7 @@ class Gram(AbstractOperator):
     rmatmat = matmat
 
     def to_sparse(self) -> Any:
-        rows = (
-            self.factor if self.weights is None else operators.Diagonal(self.weights) @ self.factor
-        )
+        rows = self.factor if self.weights is None else Diagonal(self.weights) @ self.factor
         return (self.factor.H @ rows).to_sparse()
 
     def diagonal(self) -> Array | None:

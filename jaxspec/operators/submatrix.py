@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxspec import operators
+from jaxspec.arrays import unmasked
 from jaxspec.operators.base import AbstractOperator, Interval
+from jaxspec.operators.convert import as_operator
 from jaxspec.operators.spot_check import if_hermitian
 
 
@@ -25,7 +26,7 @@ class Submatrix(AbstractOperator):
     cols: Array | None
 
     def __init__(self, A: Any, rows: Any, cols: Any = None) -> None:
-        self.operator = operators.as_operator(A)
+        self.operator = as_operator(A)
         height, width = self.operator.shape
         if cols is None and height != width:
             raise ValueError(f"A has shape {self.operator.shape}, so give `cols` as well.")
@@ -42,39 +43,39 @@ class Submatrix(AbstractOperator):
 
     def matmat(self, block: Array) -> Array:
         image = self.operator.matmat(_spread(block, self._columns, self.operator.shape[1]))
-        return image[self._rows] * self._validity()
+        return image[self.rows] * self._validity()
 
     def rmatmat(self, block: Array) -> Array:
-        image = self.operator.rmatmat(_spread(block, self._rows, self.operator.shape[0]))
+        image = self.operator.rmatmat(_spread(block, self.rows, self.operator.shape[0]))
         return image[self._columns] * self._validity()
 
     def diagonal(self) -> Array | None:
         if self.cols is not None:
             count = min(self.shape)
-            return self.operator.entries_at(self._rows[:count], self.cols[:count])
+            return self.operator.entries_at(self.rows[:count], self.cols[:count])
         diagonal = self.operator.diagonal()
-        return None if diagonal is None else diagonal[self._rows]
+        return None if diagonal is None else diagonal[self.rows]
 
     def entries_at(self, rows: Array, cols: Array) -> Array | None:
-        return self.operator.entries_at(self._rows[rows], self._columns[cols])
+        return self.operator.entries_at(self.rows[rows], self._columns[cols])
 
     def squares(self, weights: Array) -> Array | None:
         if self.cols is not None:
             return None
-        totals = _spread(weights, self._rows, self.operator.shape[0])
+        totals = _spread(weights, self.rows, self.operator.shape[0])
         distinct, diagonal = self.operator.squares(totals), self.diagonal()
         if distinct is None or diagonal is None:
             return None
         # A repeated index puts a diagonal entry of A off the diagonal.
-        others = totals[self._rows] - weights
+        others = totals[self.rows] - weights
         return distinct + jnp.sum(((weights * diagonal) * (diagonal.conj() * others)).real)
 
     def bounds(self) -> Interval:
         """Cauchy's interlacing. An index repeated c times stretches the interval by 0 to c."""
         if self.cols is not None:
             return super().bounds()
-        ones = jnp.ones(len(self._rows), self.real_dtype)
-        most = _spread(ones, self._rows, self.operator.shape[0]).max(initial=1)
+        ones = jnp.ones(len(self.rows), self.real_dtype)
+        most = _spread(ones, self.rows, self.operator.shape[0]).max(initial=1)
         whole = if_hermitian(self.operator, self.operator.bounds())
         return whole.times(Interval((most == 1).astype(most.dtype), most))
 
@@ -90,24 +91,16 @@ class Submatrix(AbstractOperator):
             return super().symmetrized()
         return self._map_children(lambda whole: whole.symmetrized())
 
-    def scaled(self, factor: Array) -> Submatrix:
-        return self._map_children(lambda whole: whole.scaled(factor))
-
-    # XLA would take minutes to fold operations on a million indices that a function closes over.
-    @property
-    def _rows(self) -> Array:
-        return jax.lax.optimization_barrier(self.rows)
-
     @property
     def _columns(self) -> Array:
-        return self._rows if self.cols is None else jax.lax.optimization_barrier(self.cols)
+        return self.rows if self.cols is None else self.cols
 
     def _restricted(self, labels: Array | None) -> Array | None:
-        return None if labels is None or self.cols is not None else labels[self._rows]
+        return None if labels is None or self.cols is not None else labels[self.rows]
 
     def _validity(self) -> Array:
         """1, or NaN if an index is out of range, which JAX would clamp or drop."""
-        pairs = zip((self._rows, self._columns), self.operator.shape, strict=True)
+        pairs = zip((self.rows, self._columns), self.operator.shape, strict=True)
         inside = [jnp.all((indices >= 0) & (indices < size)) for indices, size in pairs]
         return jnp.where(inside[0] & inside[1], 1, jnp.nan).astype(self.real_dtype)
 
@@ -118,7 +111,7 @@ def _spread(block: Array, indices: Array, size: int) -> Array:
 
 def _indices(selection: Any, size: int) -> Array:
     traced = isinstance(selection, jax.core.Tracer)
-    chosen = selection if traced else np.asarray(selection)
+    chosen = selection if traced else unmasked(selection)
     if chosen.ndim != 1 or (chosen.size and chosen.dtype.kind not in "biu"):
         raise ValueError(
             "Submatrix takes a vector of integers or a boolean mask, not "

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxspec._jax.closures import Closure
+from jaxspec._jax.fusion import stored
 from jaxspec._jax.unrolling import unrolled
-from jaxspec.arrays import matmul, stored
+from jaxspec.arrays import matmul
 
 # The pairs in a tile that stays in a CPU's cache, even with a derivative for each coordinate.
 PAIRS = 2**17

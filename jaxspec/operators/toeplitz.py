@@ -12,8 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxspec.arrays import floating
 from jaxspec.operators.algebra import with_real_derivative
-from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
-from jaxspec.operators.preconditioners import log_product
+from jaxspec.operators.base import AbstractOperator, Interval
 
 
 class Toeplitz(AbstractOperator):
@@ -72,9 +71,6 @@ class Toeplitz(AbstractOperator):
         # The barrier keeps XLA from sorting these, very slowly, while it compiles.
         return jax.lax.optimization_barrier(jnp.arange(len(self.column)))
 
-    def strong_preconditioner(self, shift: Array | None = None) -> Preconditioner:
-        return circulant(self.column.at[0].add(0 if shift is None else jnp.mean(shift)))
-
     def staged(self) -> CirculantCorner:
         size = len(self.column)
         length = 2 * cast(int, scipy.fft.next_fast_len(size, real=True))
@@ -86,14 +82,6 @@ class Toeplitz(AbstractOperator):
 
     def symmetrized(self) -> Toeplitz:
         return Toeplitz(self.column.at[0].set(with_real_derivative(self.column[0])))
-
-    def merged(self, other: AbstractOperator) -> Toeplitz | None:
-        return Toeplitz(self.column + other.column) if isinstance(other, Toeplitz) else None
-
-    def scaled(self, factor: Array) -> AbstractOperator:
-        if jnp.iscomplexobj(factor):
-            return super().scaled(factor)
-        return Toeplitz(factor * self.column)
 
 
 class CirculantCorner(AbstractOperator):
@@ -127,19 +115,3 @@ class CirculantCorner(AbstractOperator):
 
     def symmetrized(self) -> AbstractOperator:
         return super().symmetrized() if jnp.iscomplexobj(self.spectrum) else self
-
-
-def circulant(column: Array) -> Preconditioner:
-    """W = C^−½, for the circulant C nearest to Toeplitz(column) in Frobenius norm (T. Chan, 1988).
-
-    It suits correlations that reach further than the blocks of `banded`.
-    """
-    fraction = jnp.arange(len(column), dtype=column.real.dtype) / len(column)
-    wrapped = (1 - fraction) * column + fraction * jnp.roll(column[::-1], 1).conj()
-    spectrum = abs(jnp.fft.fft(wrapped).real)
-    spectrum = jnp.maximum(spectrum, jnp.finfo(spectrum.dtype).eps * spectrum.max())
-    spectrum = jnp.where(spectrum > 0, spectrum, 1)
-    # A circulant is Toeplitz, so it gets a fast transform length whatever the factors of n.
-    root = jnp.fft.ifft(jax.lax.rsqrt(spectrum))
-    root = root if jnp.iscomplexobj(column) else root.real
-    return Preconditioner(Toeplitz(root), log_product(spectrum))

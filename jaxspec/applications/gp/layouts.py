@@ -20,7 +20,7 @@ from jaxspec._jax.derivatives import constant
 from jaxspec.applications.gp.kernels import AbstractKernel
 from jaxspec.arrays import matmul
 from jaxspec.operators import AbstractOperator, Preconditioner, tiles
-from jaxspec.operators.neighbors import earlier_neighbors, whitened_by_neighbors
+from jaxspec.preconditioners.neighbors import earlier_neighbors, whitened_by_neighbors
 
 Order = np.ndarray | slice
 

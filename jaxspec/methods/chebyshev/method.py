@@ -13,6 +13,7 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from jaxspec import preconditioners
 from jaxspec._jax.derivatives import constant
 from jaxspec._jax.devices import compiled
 from jaxspec.arrays import normalized
@@ -230,7 +231,7 @@ def _pilot(
 
 @compiled
 def _strong_preconditioner(operator: AbstractOperator) -> Preconditioner | None:
-    return operator.strong_preconditioner()
+    return preconditioners.strong(operator)
 
 
 def _entries(tree: Any) -> int:

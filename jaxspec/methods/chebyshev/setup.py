@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspec import preconditioners
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods.chebyshev.columns import Basis
 from jaxspec.operators import AbstractOperator, Interval, Preconditioner
@@ -61,4 +62,4 @@ def conditioned(
     operator: AbstractOperator, preconditioner: Preconditioner | None
 ) -> AbstractOperator:
     """W A Wᴴ, or A if there is no preconditioner."""
-    return operator if preconditioner is None else preconditioner.factor.sandwich(operator)
+    return preconditioners.conditioned(operator, preconditioner)

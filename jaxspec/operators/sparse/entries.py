@@ -7,11 +7,11 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxspec import operators
-from jaxspec.operators.base import AbstractOperator, Preconditioner
+from jaxspec.operators.base import AbstractOperator
 from jaxspec.operators.sparse.coloring import structural_colors
-from jaxspec.operators.sparse.pattern import Pattern, constant
+from jaxspec.operators.sparse.pattern import Pattern
 
 
 class AbstractSparse(AbstractOperator):
@@ -19,6 +19,14 @@ class AbstractSparse(AbstractOperator):
 
     values: Array
     pattern: Pattern = eqx.field(static=True)
+
+    @abc.abstractmethod
+    def with_values(self, data: ArrayLike) -> AbstractSparse:
+        """The same pattern with other nonzeros."""
+
+    @abc.abstractmethod
+    def plus(self, other: AbstractOperator) -> AbstractSparse | None:
+        """The sum as one sparse matrix, if `other` is stored in the same way."""
 
     @abc.abstractmethod
     def _at_ends(self, vector: Array) -> tuple[Array, Array]:
@@ -50,12 +58,10 @@ class AbstractSparse(AbstractOperator):
     def colors(self, count: int) -> Array | None:
         if not self.shape[0] == self.shape[1] > 0:
             return None
-        return constant(structural_colors(self.pattern, count))
-
-    def preconditioner(self, key: Array, shift: Array | None = None) -> Preconditioner | None:
-        return operators.jacobi(self if shift is None else self._shifted(shift))
+        return jnp.asarray(structural_colors(self.pattern, count))
 
     def rescaled(self, scaling: Array) -> Self:
+        """D A D for D = diag(scaling)."""
         left, right = self._at_ends(scaling)
         return self._holding(left * self.values * right)
 

@@ -13,10 +13,9 @@ from jax.core import Tracer
 from jax.experimental import sparse
 from jax.typing import ArrayLike
 
-from jaxspec import operators
 from jaxspec.arrays import floating
-from jaxspec.operators.base import AbstractOperator
-from jaxspec.operators.sparse.pattern import Pattern, constant
+from jaxspec.operators.base import AbstractOperator, require_size
+from jaxspec.operators.sparse.pattern import Pattern
 
 
 def is_jax_sparse(matrix: Any) -> bool:
@@ -24,18 +23,22 @@ def is_jax_sparse(matrix: Any) -> bool:
     return isinstance(matrix, sparse.BCOO | sparse.BCSR)
 
 
-def from_jax_sparse(matrix: sparse.BCOO | sparse.BCSR) -> AbstractOperator:
-    """A `Sparse` if the indices are concrete, and otherwise the slower `Coordinates`."""
+def traced_coordinates(matrix: sparse.BCOO | sparse.BCSR) -> Coordinates | None:
+    """The matrix, or None if its indices are concrete and so allow the faster `Sparse`."""
     data, rows, columns = _triplets(matrix)
     if isinstance(rows, Tracer):
         return Coordinates(data, rows, columns, (matrix.shape[0], matrix.shape[1]))
-    return operators.Sparse(matrix)
+    return None
 
 
 @functools.singledispatch
 def read(matrix: Any) -> tuple[ArrayLike, Pattern]:
     """The nonzeros of a matrix in canonical CSR order, and their pattern."""
     _require_matrix(np.shape(matrix))
+    if not scipy.sparse.issparse(matrix):
+        matrix = np.asarray(floating(matrix))
+    elif matrix.dtype.kind in "iu":
+        matrix = matrix.astype(float)  # A sum of repeated integers could wrap around.
     csr: Any = scipy.sparse.csr_array(matrix)
     if not csr.has_canonical_format:
         csr = csr.copy()  # It may share its arrays with the caller's matrix.
@@ -66,24 +69,35 @@ def _read_jax(matrix: sparse.BCOO | sparse.BCSR) -> tuple[ArrayLike, Pattern]:
     pattern, positions = Pattern.holding(shape, rows[stored], columns[stored])
     targets = np.full(len(rows), pattern.size, np.int32)
     targets[stored] = positions
-    return jax.ops.segment_sum(data, constant(targets), pattern.size), pattern
+    return jax.ops.segment_sum(data, targets, pattern.size), pattern
 
 
 def _triplets(matrix: sparse.BCOO | sparse.BCSR) -> tuple[Array, Array, Array]:
     """The data, rows and columns. Padding has a row or a column past the end, and no value."""
     _require_matrix(matrix.shape)
     with jax.ensure_compile_time_eval():
-        coo = matrix.to_bcoo() if isinstance(matrix, sparse.BCSR) else matrix
-        coo = coo.update_layout(n_batch=0, n_dense=0)
-        indices, shape = jnp.asarray(coo.indices, int), jnp.asarray([matrix.shape])
-        indices = jnp.where(indices < 0, indices + shape, indices)
-        stored = jnp.all(indices < shape, axis=1)
-        return jnp.where(stored, floating(coo.data), 0), indices[:, 0], indices[:, 1]
+        # JAX's conversions count in the indices' own type, and do not broadcast a batch axis.
+        wide = jax.tree.unflatten(
+            jax.tree.structure(matrix),
+            [floating(matrix.data), *(jnp.asarray(x, int) for x in jax.tree.leaves(matrix)[1:])],
+        )
+        coo = wide.to_bcoo() if isinstance(wide, sparse.BCSR) else wide
+        batch = coo.shape[: coo.n_batch]
+        data, indices = (
+            jnp.broadcast_to(x, batch + x.shape[len(batch) :]) for x in (coo.data, coo.indices)
+        )
+        coo = sparse.BCOO((data, indices), shape=coo.shape).update_layout(n_batch=0, n_dense=0)
+        shape = jnp.asarray([matrix.shape])
+        indices = jnp.where(coo.indices < 0, coo.indices + shape, coo.indices)
+        stored = jnp.all((indices >= 0) & (indices < shape), axis=1)
+        rows, columns = jnp.where(stored[:, None], indices, shape).T
+        return jnp.where(stored, coo.data, 0), rows, columns
 
 
 def _require_matrix(shape: tuple[int, ...]) -> None:
     if len(shape) != 2:
         raise ValueError(f"A matrix has two axes, but this sparse array has shape {shape}.")
+    require_size(*shape)
 
 
 class Coordinates(AbstractOperator):

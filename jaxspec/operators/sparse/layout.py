@@ -9,10 +9,11 @@ segments of equal width, which are summed by a scatter.
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from jaxspec._jax.sparse_product import Tier
 from jaxspec.operators.sparse.pattern import Pattern, per_pattern
 
 # Costs in units of one slot of a product, measured on a CPU with 16 columns. Those for a tier and
@@ -23,23 +24,6 @@ _TIER_COST = 100_000
 _WIDTH_COST = 5_000
 _MOST_UNROLLED = 96
 _SEGMENT_WIDTHS = (1, 2, 4, 8, 16, 32)
-
-
-class Tier(NamedTuple):
-    """The indices of one table, whose lines are rows of the matrix or segments of rows.
-
-    Attributes:
-        columns: (lines, width), the column of each slot.
-        rows: (lines,), the row of each line. None if the lines are the matrix's rows.
-        targets: (lines,), for segments: the line of the previous tier that each is added to.
-        links: (lines of the previous tier,), for whole rows: the line here that continues each.
-            The last line is all padding, for the rows that have ended.
-    """
-
-    columns: Any
-    rows: Any = None
-    targets: Any = None
-    links: Any = None
 
 
 class Layout(NamedTuple):

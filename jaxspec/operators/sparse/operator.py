@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +12,11 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec.arrays import floating
-from jaxspec.operators.base import AbstractOperator, Preconditioner
+from jaxspec.operators.base import AbstractOperator
 from jaxspec.operators.sparse.coloring import weighted_colors
 from jaxspec.operators.sparse.entries import AbstractSparse
 from jaxspec.operators.sparse.formats import read
-from jaxspec.operators.sparse.inverse_factor import inverse_factor
-from jaxspec.operators.sparse.pattern import Pattern, constant, product_terms, take, union
+from jaxspec.operators.sparse.pattern import Pattern, product_terms, take, union
 from jaxspec.operators.sparse.product import Packed, multiply, pack
 from jaxspec.operators.sparse.sharded import ShardedSparse
 
@@ -42,9 +42,12 @@ class Sparse(AbstractSparse):
             )
         return Sparse((data, self.pattern))
 
+    # Compiled, these keep the pattern's indices on the device from one eager call to the next.
+    @eqx.filter_jit
     def matmat(self, block: Array) -> Array:
         return multiply(pack(self.pattern, self.values), block)
 
+    @eqx.filter_jit
     def rmatmat(self, block: Array) -> Array:
         return self.H.matmat(block)
 
@@ -71,7 +74,7 @@ class Sparse(AbstractSparse):
 
     def plus_diagonal(self, amount: Array) -> Sparse | None:
         """A + diag(amount) on the joint pattern, for a scalar or a vector."""
-        return self.merged(self.from_diagonal(jnp.broadcast_to(amount, self.shape[:1])))
+        return self.plus(self.from_diagonal(jnp.broadcast_to(amount, self.shape[:1])))
 
     def times(self, other: Sparse) -> Sparse | None:
         """The matrix product with its entries formed, or None if they are too many."""
@@ -80,7 +83,7 @@ class Sparse(AbstractSparse):
             return None
         pattern, left, right, targets = terms
         products = take(self.values, left) * take(other.values, right)
-        return Sparse((jax.ops.segment_sum(products, constant(targets), pattern.size), pattern))
+        return Sparse((jax.ops.segment_sum(products, targets, pattern.size), pattern))
 
     def diagonal(self) -> Array:
         return take(self.values, self.pattern.diagonal)
@@ -89,7 +92,7 @@ class Sparse(AbstractSparse):
         rows, cols = jnp.broadcast_arrays(rows, cols)
         if self.pattern.size == 0:
             return jnp.zeros(rows.shape, self.dtype)
-        indptr, columns = constant(self.pattern.indptr), constant(self.pattern.columns)
+        indptr, columns = jnp.asarray(self.pattern.indptr), jnp.asarray(self.pattern.columns)
         place, end = indptr[rows], indptr[rows + 1]
         # Bisection for the last entry of the row that is not to the right of the column.
         for bit in reversed(range(int(self.pattern.lengths.max() - 1).bit_length())):
@@ -105,10 +108,7 @@ class Sparse(AbstractSparse):
     def fitted_colors(self, count: int) -> Array | None:
         if isinstance(self.values, Tracer) or not self.shape[0] == self.shape[1] > 0:
             return self.colors(count)
-        return constant(weighted_colors(self.pattern, np.asarray(self.values), count))
-
-    def strong_preconditioner(self, shift: Array | None = None) -> Preconditioner | None:
-        return inverse_factor(self if shift is None else self._shifted(shift), self.pattern)
+        return jnp.asarray(weighted_colors(self.pattern, np.asarray(self.values), count))
 
     def staged(self) -> Packed:
         adjoint = self.H
@@ -122,7 +122,7 @@ class Sparse(AbstractSparse):
     def sharded(self, axis: str) -> ShardedSparse:
         return ShardedSparse(self.values, self.pattern, axis)
 
-    def merged(self, other: AbstractOperator) -> Sparse | None:
+    def plus(self, other: AbstractOperator) -> Sparse | None:
         if not isinstance(other, Sparse):
             return None
         if other.pattern == self.pattern:
@@ -130,22 +130,19 @@ class Sparse(AbstractSparse):
         pattern, left, right = union(self.pattern, other.pattern)
         return Sparse((take(self.values, left) + take(other.values, right), pattern))
 
-    def scaled(self, factor: Array) -> Sparse:
-        return self.with_values(factor * self.values)
-
     def _at_ends(self, vector: Array) -> tuple[Array, Array]:
         rows, columns = self._coordinates()
         return vector[rows], vector[columns]
 
     def _row_sums(self, terms: Array) -> Array:
-        rows = constant(self.pattern.rows)
+        rows = jnp.asarray(self.pattern.rows)
         return jax.ops.segment_sum(terms, rows, self.shape[0], indices_are_sorted=True)
 
     def _off_diagonal(self) -> Array:
         return jnp.where(jnp.equal(*self._coordinates()), 0, self.values)
 
     def _coordinates(self) -> tuple[Array, Array]:
-        return constant(self.pattern.rows), constant(self.pattern.columns)
+        return jnp.asarray(self.pattern.rows), jnp.asarray(self.pattern.columns)
 
 
 class Hermitian(Sparse):

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxspec.operators.sparse.layout import Layout, Tier, arranged, widths_for
+from jaxspec._jax.sparse_product import Tier
+from jaxspec.operators.sparse.layout import Layout, arranged, widths_for
 from jaxspec.operators.sparse.pattern import Pattern
 
 

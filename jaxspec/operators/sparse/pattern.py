@@ -6,7 +6,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Concatenate
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -155,15 +154,10 @@ def product_terms(
     return pattern, left, right, targets
 
 
-def constant(indices: np.ndarray) -> Array:
-    """A host array inside a program, hidden from XLA's constant folding, which takes minutes."""
-    return jax.lax.optimization_barrier(indices)  # pyright: ignore[reportReturnType]
-
-
 def take(values: Array, positions: np.ndarray) -> Array:
     """values[positions] along the first axis, with zeros where a position is len(values)."""
     if len(values) == 0:
         return jnp.zeros(positions.shape + values.shape[1:], values.dtype)
-    return values.at[constant(positions)].get(
+    return values.at[jnp.asarray(positions)].get(
         mode="fill", fill_value=0, wrap_negative_indices=False
     )

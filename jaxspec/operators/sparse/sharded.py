@@ -83,14 +83,11 @@ class ShardedSparse(AbstractSparse):
             raise ValueError(f"This matrix is sharded over {self.axis!r} already.")
         return self
 
-    def merged(self, other: AbstractOperator) -> ShardedSparse | None:
+    def plus(self, other: AbstractOperator) -> ShardedSparse | None:
         if not isinstance(other, ShardedSparse):
             return None
         alike = (other.pattern, other.axis) == (self.pattern, self.axis)
         return self._holding(self.values + other.values) if alike else None
-
-    def scaled(self, factor: Array) -> ShardedSparse:
-        return self._holding(factor * self.values)
 
     def _at_ends(self, vector: Array) -> tuple[Array, Array]:
         return by_rows(_at_ends, self.axis, (self.parts, vector), self.axis)

@@ -9,6 +9,7 @@ import scipy.sparse
 
 from jaxspec import operators as ops
 from jaxspec.operators import kernel
+from jaxspec.operators.rescaled import Rescaled, rescaled
 
 N = 6
 RNG = np.random.default_rng(0)
@@ -104,6 +105,14 @@ HERMITIAN = {
     "dense complex": lambda t: (ops.Dense(twisted(t)), twisted(t)),
     "diagonal": lambda t: (ops.Diagonal(t[0]), jnp.diag(t[0])),
     "sparse": lambda t: (banded(lopsided(t)), BAND * lopsided(t)),
+    "sparse gram": lambda t: (
+        ops.Gram(banded(t), t[0] ** 2).shift(1),
+        (BAND * t).T @ (t[0, :, None] ** 2 * BAND * t) + like(t, np.eye(N)),
+    ),
+    "transposed": lambda t: (
+        ops.Dense(twisted(t)).shift(t[0, 0]).T,
+        twisted(t).T + t[0, 0] * like(t, np.eye(N)),
+    ),
     "matvec": lambda t: (ops.Matvec(lambda v: twisted(t) @ v, t[0]), twisted(t)),
     "custom": lambda t: (Reversal(t[0, 0]), t[0, 0] * like(t, np.eye(N)[::-1])),
     "gram": lambda t: (ops.Gram(t[:4], t[5, :4]), t[:4].T @ (t[5, :4, None] * t[:4])),
@@ -120,7 +129,7 @@ HERMITIAN = {
     ),
     "bounded": lambda t: (ops.Dense(lopsided(t)).with_bounds(-5, 5), lopsided(t)),
     "rescaled": lambda t: (
-        ops.Diagonal(t[0]).sandwich(ops.Dense(lopsided(t))),
+        Rescaled(ops.Dense(lopsided(t)), t[0]),
         t[0, :, None] * lopsided(t) * t[0, None],
     ),
     "toeplitz": lambda t: (2 * ops.Toeplitz(t[0]) + ops.Toeplitz(t[1]), toeplitz(2 * t[0] + t[1])),
@@ -180,6 +189,28 @@ GENERAL = {
 }
 CASES = HERMITIAN | GENERAL
 
+# What each must know. The methods may answer None, so a correct operator can still be a poor one.
+STORED = frozenset({"entries", "diagonal", "squares", "radii", "bounds"})
+KNOWN = {
+    **dict.fromkeys(["dense", "dense complex", "bounded"], STORED | {"columns"}),
+    **dict.fromkeys(["shifted", "scaled", "transposed"], STORED),
+    **dict.fromkeys(["toeplitz", "toeplitz complex", "preconditioned"], STORED | {"colors"}),
+    **{name: {"entries", "diagonal"} for name in ["kernel stored", "kernel tiled", "sum"]},
+    **{name: {"entries", "columns"} for name in ["dense wide", "transpose"]},
+    **{name: {"entries"} for name in ["kronecker wide", "submatrix wide", "kernel wide"]},
+    **{name: {"entries", "diagonal", "bounds"} for name in ["difference", "kronecker"]},
+    "diagonal": STORED | {"to_sparse"},
+    "sparse": STORED | {"to_sparse", "columns", "colors"},
+    "sparse gram": {"to_sparse", "diagonal", "bounds"},
+    "sparse lopsided": {"to_sparse", "entries", "columns"},
+    "submatrix mask": STORED - {"radii"} | {"colors"},
+    "submatrix repeats": STORED - {"radii"},
+    "gram": {"diagonal"},
+    "rescaled": {"diagonal", "squares", "bounds"},
+    "convolution": {"bounds"},
+    "gauss-newton": {"bounds"},
+}
+
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
@@ -201,6 +232,7 @@ def products(operator, matrix):
         "matmat": (operator.matmat(jnp.asarray(right)), matrix @ right),
         "rmatmat": (operator.rmatmat(jnp.asarray(left)), matrix.conj().T @ left),
         "staged": (operator.staged() @ right.real[:, 0], matrix @ right.real[:, 0]),
+        "to_sparse": ((sparse := operator.to_sparse()) and sparse.to_dense(), matrix),
         "to_dense": (operator.to_dense(), matrix),
         "entries": (operator.entries_at(jnp.asarray(rows), jnp.asarray(cols)), matrix),
         "columns": (operator.column_squares(jnp.asarray(weights)), weights @ abs(matrix) ** 2),
@@ -215,7 +247,7 @@ def knowledge(operator, matrix):
     return {
         "diagonal": (operator.diagonal(), jnp.diag(matrix)),
         "squares": (operator.squares(weights), weights @ (off * off.conj()).real @ weights),
-        "rescaled": (operator.rescaled(weights).staged() @ block, scaled @ block),
+        "rescaled": (rescaled(operator, weights).staged() @ block, scaled @ block),
         "symmetrized": (operator.symmetrized().staged() @ block, hermitian(matrix) @ block),
     }
 
@@ -248,12 +280,16 @@ def test_contract(name):
 
     results, claims, matrix = jax.device_get(run(G))
     assert_pairs_agree(results)
+    known = {key for key, (answer, _) in results.items() if answer is not None}
     if claims:
         bounds, radii, colors = claims
+        known |= {key for key, x in {"radii": radii, "colors": colors}.items() if x is not None}
+        known |= {"bounds"} if np.isfinite(bounds.lower) else set()
         spectrum = np.linalg.eigvalsh(matrix)
         assert bounds.lower - 1e-10 <= spectrum[0] and spectrum[-1] <= bounds.upper + 1e-10
         assert radii is None or np.all(radii + abs(np.diag(matrix)) >= abs(matrix).sum(1) - 1e-10)
         assert colors is None or (len(colors) == len(matrix) and set(colors) <= {0, 1, 2})
+    assert known >= KNOWN.get(name, set())
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -343,6 +379,12 @@ def test_curvature_of_a_model(make):
         (lambda: ops.Hessian(jnp.sin, 1.0), "floating-point arrays"),
         (lambda: ops.Hessian(cosh, G, (G, G[1:])), "first axis"),
         (lambda: ops.Hessian(cosh, G, []), "nonempty"),
+        (lambda: ops.Matvec(jnp.flip, jax.ShapeDtypeStruct((10**9,), "float32")), "the limit is"),
+        (lambda: ops.Kronecker(*[G] * 12), "the limit is"),
+        (lambda: ops.Convolution(jnp.sum, (1000, 1000, 1000)), "the limit is"),
+        (lambda: ops.Sparse(scipy.sparse.coo_array((10**9, 10**9))), "the limit is"),
+        (lambda: (lambda r: ops.Matvec(lambda v: r[...] @ v, G[0]))(jax.new_ref(G)), "jax.Ref"),
+        (lambda: (lambda r: ops.Kernel(lambda a, b: r[0, 0], G))(jax.new_ref(G)), "jax.Ref"),
         (lambda: ops.Dense(G) + ops.Dense(G[1:]), "Cannot add"),
         (lambda: ops.Dense(G).shift(G[0]), "Diagonal"),
     ],
@@ -372,3 +414,27 @@ def test_sums_over_coordinates_keep_their_values_and_derivatives(dimension):
     actual = run(lambda scales, x: ops.Kernel(k(scales), x).to_dense())
     expected = run(lambda scales, x: pairwise(k(scales), x, x))
     jax.tree.map(np.testing.assert_allclose, actual, expected)
+
+
+@pytest.mark.parametrize("name", HERMITIAN)
+def test_a_transpose_knows_what_the_matrix_knows(name):
+    def known(side):
+        A, first = side(CASES[name](jnp.asarray(G))[0]), jnp.zeros(1, int)
+        answers = A.diagonal(), A.radii(), A.entries_at(first, first), A.positions(), A.to_sparse()
+        return [x is None for x in (*answers, A.squares(jnp.ones(A.shape[0])))], A.is_dense
+
+    found = []
+    jax.eval_shape(lambda: found.extend(map(known, (lambda A: A, lambda A: A.T))))
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(("curvatures", "lower"), [([1.0, 0, 2], 0), ([1.0, -0.01, 2], -np.inf)])
+def test_gauss_newton_claims_to_be_semidefinite_only_for_a_convex_loss(curvatures, lower):
+    A = ops.GaussNewton(jnp.sin, lambda y: jnp.asarray(curvatures) @ y**2, jnp.ones(3))
+    assert jax.jit(lambda A: A.bounds())(A).lower == lower and not A.proves_bounds
+
+
+def test_a_function_that_closes_over_a_tracer_does_not_leak_it():
+    with jax.checking_leaks():
+        product = jax.jit(lambda t: jax.jit(lambda A: A @ G[0])(ops.Matvec(lambda v: t @ v, G[0])))
+        np.testing.assert_allclose(product(G), G @ G[0])

@@ -7,8 +7,8 @@ import scipy.spatial
 from jax import Array
 
 from jaxspec.operators.base import AbstractOperator, Preconditioner
-from jaxspec.operators.inverse_factors import RowSparse, look_up, whitening_rows
-from jaxspec.operators.preconditioners import log_product
+from jaxspec.preconditioners.diagonal import log_product
+from jaxspec.preconditioners.whitening import RowSparse, look_up, whitening_rows
 
 
 def earlier_neighbors(points: np.ndarray, count: int = 20) -> np.ndarray:

@@ -10,16 +10,11 @@ from jax import Array
 from jaxspec.arrays import matmul
 from jaxspec.operators.algebra import Product
 from jaxspec.operators.base import AbstractOperator, Preconditioner
-from jaxspec.operators.diagonal import Rescaled
-from jaxspec.operators.inverse_factors import RowSparse, inverse_order, look_up, whitening_rows
-from jaxspec.operators.preconditioners import (
-    LowRankUpdate,
-    jacobi,
-    log_product,
-    lower_inverse,
-    scalings,
-    switched,
-)
+from jaxspec.operators.rescaled import Rescaled
+from jaxspec.preconditioners.diagonal import jacobi, log_product, scalings
+from jaxspec.preconditioners.low_rank import LowRankUpdate, lower_inverse
+from jaxspec.preconditioners.optional import switched
+from jaxspec.preconditioners.whitening import RowSparse, inverse_order, look_up, whitening_rows
 
 # The rows and columns that the search for neighbors holds at once.
 _TILE = (256, 2048)

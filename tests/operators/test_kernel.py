@@ -107,3 +107,30 @@ def test_a_cached_kernel_gives_the_density_and_the_gradient_of_a_dense_one(monke
         return np.append(*jax.jit(jax.value_and_grad(density))(LENGTHS[:3]))
 
     np.testing.assert_allclose(draw(lambda K: K), draw(lambda K: Dense(K.to_dense())), rtol=1e-7)
+
+
+@pytest.mark.parametrize("root", [jnp.linalg.norm, lambda gap: jnp.sum(gap**2) ** 0.5])
+def test_a_distance_is_differentiable_in_its_lengths_where_points_coincide(root):
+    x = X[[0, 1, 1, 2], :1]
+
+    def total(length, x):
+        K = Kernel(lambda a, b: jnp.exp(-root((a - b) / length)), x)
+        return K.to_dense().sum() + K.diagonal().sum()
+
+    def expected(length):
+        return jnp.exp(-abs(x - x.T) / length).sum()
+
+    actual, wanted = (
+        jax.jit(jax.value_and_grad(jax.grad(f)))(2.0) for f in (lambda t: total(t, x), expected)
+    )
+    np.testing.assert_allclose(actual, wanted)
+    with pytest.raises(RuntimeError, match="root of 0"):
+        jax.block_until_ready(jax.jit(jax.grad(total, 1))(2.0, x))
+
+
+def test_a_distance_is_differentiable_in_points_that_are_apart():
+    def k(a, b):
+        return jnp.linalg.norm(a - b)
+
+    actual = jax.jit(jax.grad(lambda x: Kernel(k, x, V[:1]).to_dense().sum()))(X)
+    np.testing.assert_allclose(actual, (X - V[0]) / np.linalg.norm(X - V[0], axis=1)[:, None])

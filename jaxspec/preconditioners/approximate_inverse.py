@@ -15,14 +15,15 @@ import scipy.sparse
 from jax import Array
 from jax.core import Tracer
 
-from jaxspec import operators
 from jaxspec.operators.algebra import Wrapper
 from jaxspec.operators.base import AbstractOperator, Preconditioner
-from jaxspec.operators.inverse_factors import look_up, whitening_rows
 from jaxspec.operators.sandwich import Sandwich
 from jaxspec.operators.sparse import couplings
 from jaxspec.operators.sparse.coloring import descend
-from jaxspec.operators.sparse.pattern import Pattern, constant, per_pattern, take
+from jaxspec.operators.sparse.operator import Sparse
+from jaxspec.operators.sparse.pattern import Pattern, per_pattern, take
+from jaxspec.preconditioners.congruence import congruence
+from jaxspec.preconditioners.whitening import look_up, whitening_rows
 
 _WIDEST_ROW = 32
 # The entries of the small systems that are held at once.
@@ -67,10 +68,10 @@ def _inverse_factor(operator: AbstractOperator, pattern: Pattern) -> Preconditio
 
     # Equal chunks, the last one padded, compile once where `batch_size` would compile twice.
     chunks = -(-size * width**2 // _CHUNK_ENTRIES)
-    windows = jnp.pad(constant(plan.windows), ((0, -size % chunks), (0, 0)))
+    windows = jnp.pad(jnp.asarray(plan.windows), ((0, -size % chunks), (0, 0)))
     weights = jax.lax.map(jax.vmap(whiten), windows.reshape(chunks, -1, width))
     weights = jax.lax.stop_gradient(weights).reshape(-1, width)[:size]
-    factor = operators.Sparse((take(weights.ravel(), plan.positions), plan.pattern))
+    factor = Sparse((take(weights.ravel(), plan.positions), plan.pattern))
     logdet = -2 * jnp.sum(jnp.log(weights[:, -1].real))
     return Preconditioner(InverseFactor(factor, pattern), logdet)
 
@@ -118,9 +119,6 @@ class InverseFactor(Wrapper):
     def rmatmat(self, block: Array) -> Array:
         return jax.lax.stop_gradient(self.operator).rmatmat(block)
 
-    def sandwich(self, inner: AbstractOperator) -> Whitened:
-        return Whitened(self, inner)
-
 
 class Whitened(Sandwich):
     """G A Gᴴ. Its large entries are where A has none, so it needs colors of its own."""
@@ -140,3 +138,6 @@ class Whitened(Sandwich):
             product = couplings.pruned_product(product, right, 3 * _WIDEST_ROW)
         product.data = np.fmin(abs(product.data), 1).astype(np.float32)
         return jnp.asarray(descend(product, count))
+
+
+congruence.register(InverseFactor, Whitened)

@@ -1,9 +1,6 @@
-"""Sparse inverse Cholesky factors: each row is whitened given a few earlier rows (Vecchia, 1988).
+"""A block bidiagonal inverse factor, for rows that have places on a line."""
 
-The factor is triangular in some order of the rows, so its determinant is known exactly whatever
-rounding does to its entries.
-"""
-
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +8,11 @@ from jax import Array
 
 from jaxspec.arrays import matmul
 from jaxspec.operators.base import AbstractOperator, Preconditioner
-from jaxspec.operators.preconditioners import (
-    log_product,
-    scalings,
-)
+from jaxspec.preconditioners.diagonal import log_product
+from jaxspec.preconditioners.whitening import inverse_order, look_up, whitening_rows
 
 
+@eqx.filter_jit
 def banded(operator: AbstractOperator, positions: Array) -> Preconditioner:
     """Whitens each block of consecutive rows, in the order of `positions`, given the block before.
 
@@ -35,51 +31,6 @@ def banded(operator: AbstractOperator, positions: Array) -> Preconditioner:
     weights = jax.lax.map(whiten, places, batch_size=64)
     pivots = jnp.diagonal(weights, width, 1, 2).real
     return Preconditioner(BlockBidiagonal(weights, order), -2 * log_product(pivots.ravel()[:size]))
-
-
-def look_up(operator: AbstractOperator, rows: Array, cols: Array) -> Array:
-    """`entries_at`, for an operator that must know them."""
-    entries = operator.entries_at(rows, cols)
-    if entries is None:
-        raise TypeError(f"This preconditioner needs entries, which {operator} cannot look up.")
-    return entries
-
-
-def whitening_rows(covariance: Array, present: Array, count: int) -> Array:
-    """The last rows of L⁻¹ for LLᴴ = covariance, or of Jacobi's scaling if there is no such L."""
-    identity = jnp.eye(len(covariance), dtype=covariance.dtype)
-    covariance = jnp.where(present[:, None] & present[None, :], covariance, identity)
-    root = jax.lax.linalg.cholesky(covariance, symmetrize_input=False)
-    rows = jax.lax.linalg.triangular_solve(root, identity[-count:], lower=True)
-    scaling = scalings(jnp.diagonal(covariance))[0]
-    return jnp.where(jnp.isfinite(rows).all(), rows, identity[-count:] * scaling[None, :])
-
-
-def inverse_order(order: Array) -> Array:
-    """The place of each row in `order`."""
-    return jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
-
-
-class RowSparse(AbstractOperator):
-    """A square matrix whose row i holds weights[:, i] in columns[:, i], chosen at run time."""
-
-    weights: Array
-    columns: Array
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return (self.weights.shape[1], self.weights.shape[1])
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.weights.dtype
-
-    def matmat(self, block: Array) -> Array:
-        def add(total: Array, term: tuple[Array, Array]) -> tuple[Array, None]:
-            return total + term[0][:, None] * block[term[1]], None
-
-        zeros = jnp.zeros(block.shape, jnp.result_type(self.dtype, block))
-        return jax.lax.scan(add, zeros, (self.weights, self.columns))[0]
 
 
 class BlockBidiagonal(AbstractOperator):

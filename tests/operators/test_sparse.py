@@ -13,8 +13,10 @@ from jax.experimental.sparse import BCOO, BCSR
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxspec.operators import Sparse, as_operator
+from jaxspec.operators.rescaled import rescaled
 from jaxspec.operators.sparse import layout
 from jaxspec.operators.sparse.pattern import Pattern
+from jaxspec.preconditioners import conditioned, strong
 
 close = functools.partial(assert_allclose, rtol=1e-10, atol=1e-11)
 
@@ -173,7 +175,7 @@ def test_square_knowledge_and_sums_of_different_patterns():
     def run(first, second, weights):
         total = 2 * first - second + first
         assert type(total) is Sparse
-        return total.rescaled(weights).to_dense(), total.radii(), total.squares(weights)
+        return rescaled(total, weights).to_dense(), total.radii(), total.squares(weights)
 
     dense = (3 * first - second).toarray()
     off = abs(dense - np.diag(np.diag(dense)))
@@ -319,7 +321,7 @@ def test_any_square_matrix_can_be_colored(matrix):
 
 @jax.jit
 def dense_factor(operator, shift):
-    factor, logdet = operator.strong_preconditioner(shift)
+    factor, logdet = strong(operator, shift)
     return factor.to_dense(), logdet
 
 
@@ -345,7 +347,7 @@ def test_a_hub_does_not_widen_the_inverse_factor():
 def test_the_inverse_factor_lowers_the_condition_number_and_the_variance():
     matrix = grid(8, 8, 8)
     operator, dense = Sparse(matrix), matrix.toarray()
-    whitened = operator.strong_preconditioner().factor.sandwich(operator)
+    whitened = conditioned(operator, strong(operator))
     white = np.asarray(jax.jit(lambda a: a.to_dense())(whitened))
     assert np.linalg.cond(white) < np.linalg.cond(dense) / 4
     variance = same_color_variance(white, np.asarray(whitened.fitted_colors(8)))
@@ -364,5 +366,13 @@ def test_the_inverse_factor_is_invertible_whatever_the_values():
 
 
 def test_a_diagonal_matrix_has_no_inverse_factor():
-    assert Sparse(sp.eye_array(9)).strong_preconditioner() is None
-    assert Sparse(sp.csr_array((0, 0))).strong_preconditioner() is None
+    assert strong(Sparse(sp.eye_array(9))) is None
+    assert strong(Sparse(sp.csr_array((0, 0)))) is None
+
+
+def test_an_eager_product_keeps_its_indices_on_the_device():
+    operator, block = Sparse(grid(30, 30)), jnp.ones((900, 2))
+    expected = operator @ block
+    with jax.transfer_guard("disallow"):
+        image = operator @ block
+    close(image, expected)

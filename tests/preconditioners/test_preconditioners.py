@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from jaxspec import operators as ops
-from jaxspec.operators import dense_factor
+from jaxspec.preconditioners import strong, vecchia
+from jaxspec.preconditioners.congruence import congruence
 
 N = 192
 KEY = jax.random.key(0)
@@ -23,7 +24,7 @@ SCATTERED = RNG.choice(N, 150)
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(dense_factor, "_TILE", (50, 72))
+    monkeypatch.setattr(vecchia, "_TILE", (50, 72))
 
 
 def by_products(matrix):
@@ -37,7 +38,7 @@ def rough(a, b):
 @jax.jit
 def preconditioned(operator):
     factor, logdet = operator.preconditioner(KEY)
-    product = factor.sandwich(operator).symmetrized().staged()
+    product = congruence(factor, operator).symmetrized().staged()
     return operator.to_dense(), factor.to_dense(), logdet, product.to_dense()
 
 
@@ -54,6 +55,7 @@ CASES = {
     "dense complex": (lambda: ops.Dense(PHASES[:, None] * SMOOTH * PHASES.conj()), 5),
     "kernel": (lambda: (2 * ops.Kernel(rough, POINTS)).shift(1e-3), 3),
     "products": (lambda: by_products(PHASES[:, None] * SMOOTH * PHASES.conj()), 2),
+    "transpose": (lambda: ops.Toeplitz(COLUMN * PHASES).shift(1e-2).T, 1.1),
     "gram": (lambda: ops.Gram(G[:10]).shift(1e-2), 1.01),
     "toeplitz": (lambda: ops.Toeplitz(COLUMN * PHASES).shift(1e-2), 1.1),
     "grid with gaps and repeats": (
@@ -104,7 +106,7 @@ def test_scale_does_not_weaken_it(family, scale):
 def test_traces_are_exact_when_the_work_is_skipped_and_unknown_when_it_is_not():
     def traces(matrix):
         factor, _ = jax.lax.stop_gradient(ops.Dense(matrix)).preconditioner(KEY)
-        product = factor.sandwich(ops.Dense(matrix))
+        product = congruence(factor, ops.Dense(matrix))
         total = jnp.sum(product.diagonal()) + product.squares(jnp.ones(N))
         return total, product.bounds()
 
@@ -125,8 +127,8 @@ def test_the_circulant_gathers_the_spectrum():
 
     @jax.jit
     def run():
-        factor, logdet = operator.strong_preconditioner()
-        return factor.to_dense(), logdet, factor.sandwich(operator).to_dense()
+        factor, logdet = strong(operator)
+        return factor.to_dense(), logdet, congruence(factor, operator).to_dense()
 
     factor, logdet, product = jax.device_get(run())
     assert_exact(factor, logdet)
@@ -136,6 +138,6 @@ def test_the_circulant_gathers_the_spectrum():
 def test_the_winner_of_each_group_of_columns_names_its_slice():
     scores = np.random.default_rng(0).uniform(-1, 1, (5, 24)).astype(np.float32)
     scores[:, :3] = abs(scores[:, :3])
-    winners, slices = np.asarray(dense_factor._winners(scores, 8)), scores.reshape(5, 8, 3)
+    winners, slices = np.asarray(vecchia._winners(scores, 8)), scores.reshape(5, 8, 3)
     np.testing.assert_allclose(winners, slices.max(axis=1), rtol=1e-6)
     np.testing.assert_array_equal(winners.view(np.int32) & 7, slices.argmax(axis=1))

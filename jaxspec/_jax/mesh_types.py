@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxspec._jax.walking import walk
+from jaxspec._jax.interpreter import bind, interpret
 
 
 def plain(array: Any) -> jax.ShapeDtypeStruct:
@@ -22,38 +22,31 @@ def plain(array: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
-def without_mesh(jaxpr: core.Jaxpr, given: Sequence[Any] = ()) -> core.ClosedJaxpr:
-    """The same program, as a function of those constants and arguments that are not `given`."""
-    inputs = [plain(var.aval) for var in (*jaxpr.constvars, *jaxpr.invars)][len(given) :]
+def without_mesh(jaxpr: core.Jaxpr) -> core.Jaxpr:
+    """The same program, traced again outside any mesh."""
+    inputs = [plain(var.aval) for var in jaxpr.invars]
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return jax.make_jaxpr(functools.partial(_replay, jaxpr, *given))(*inputs)
+        return jax.make_jaxpr(functools.partial(_replay, jaxpr))(*inputs)
 
 
 def _replay(jaxpr: core.Jaxpr, *inputs: Any) -> list[Any]:
-    # The type of a literal names the mesh too.
-    return walk(jaxpr, inputs, _apply, lambda atom: np.array(atom.val, plain(atom.aval).dtype))
+    return interpret(jaxpr, inputs, _apply, lambda value: value)
 
 
 def _apply(equation: Any, operands: list[Any]) -> Sequence[Any]:
     name, params = equation.primitive.name, equation.params
     if name == "jit":
-        return _replay(params["jaxpr"].jaxpr, *params["jaxpr"].consts, *operands)
+        return _replay(params["jaxpr"], *operands)
     if name == "custom_jvp_call":
         return _with_its_rule(equation, operands)
     if name == "reshard":
         return operands
     if name in ("scan", "while", "cond"):
         nested = {key: x for key, x in params.items() if key.endswith(("jaxpr", "branches"))}
-        params = params | jax.tree.map(lambda x: without_mesh(x.jaxpr, x.consts), nested)
+        params = params | jax.tree.map(without_mesh, nested)
     elif name != "sharding_constraint":
         params = params | dict.fromkeys({"sharding", "out_sharding"} & params.keys())
-    return _bind(equation, params, *operands)
-
-
-def _bind(equation: Any, params: dict[str, Any], *operands: Any) -> Sequence[Any]:
-    primitive = equation.primitive
-    results = primitive.bind(*operands, **primitive.get_bind_params(params))
-    return results if primitive.multiple_results else [results]
+    return bind(equation, operands, params)
 
 
 def _with_its_rule(equation: Any, operands: list[Any]) -> Sequence[Any]:
@@ -64,16 +57,16 @@ def _with_its_rule(equation: Any, operands: list[Any]) -> Sequence[Any]:
     def differentiated(primals: list[Any], tangents: list[Any]) -> Any:
         def call(*moved: Any) -> Sequence[Any]:
             inputs = dict(enumerate(primals)) | dict(zip(moving, moved, strict=True))
-            return _bind(equation, equation.params, *inputs.values())
+            return bind(equation, [*inputs.values()])
 
         return jax.jvp(call, [primals[index] for index in moving], tangents)
 
     def rule(primals: tuple, tangents: tuple) -> tuple[list[Any], list[Any]]:
         with equation.ctx.manager:
             traced = jax.make_jaxpr(differentiated)(types, [types[index] for index in moving])
-        results = _replay(traced.jaxpr, *traced.consts, *primals, *(tangents[i] for i in moving))
+        results = _replay(traced, *primals, *(tangents[i] for i in moving))
         return results[: len(equation.outvars)], results[len(equation.outvars) :]
 
-    call = jax.custom_jvp(functools.partial(_replay, body.jaxpr, *body.consts))
+    call = jax.custom_jvp(functools.partial(_replay, body))
     call.defjvp(rule)
     return call(*operands)

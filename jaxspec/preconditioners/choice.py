@@ -1,0 +1,99 @@
+"""Which preconditioner an operator gets.
+
+To add one, write a function that returns a `Preconditioner` in a file of its own. Then call it
+from `_by_knowledge`, or register it for a type of operator below.
+"""
+
+import functools
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from jaxspec.operators.adjoint import Adjoint, Conjugate
+from jaxspec.operators.algebra import Bounded, Shifted
+from jaxspec.operators.base import AbstractOperator, Preconditioner, default_preconditioner
+from jaxspec.operators.kronecker import Kronecker
+from jaxspec.operators.sparse.entries import AbstractSparse
+from jaxspec.operators.sparse.operator import Sparse
+from jaxspec.operators.toeplitz import Toeplitz
+from jaxspec.preconditioners.approximate_inverse import inverse_factor
+from jaxspec.preconditioners.banded import banded
+from jaxspec.preconditioners.circulant import circulant
+from jaxspec.preconditioners.diagonal import jacobi
+from jaxspec.preconditioners.kronecker import diagonalized
+from jaxspec.preconditioners.low_rank import nystrom
+from jaxspec.preconditioners.vecchia import vecchia
+
+# A Kronecker factor of this size takes a second or two to diagonalize.
+_LARGEST_DIAGONALIZED = 2048
+
+
+def default(A: AbstractOperator, key: Array) -> Preconditioner | None:
+    """The preconditioner that repays its cost in one call: A's own, or else by the rules below."""
+    return A.preconditioner(key)
+
+
+@default_preconditioner.register
+def _by_knowledge(A: AbstractOperator, key: Array, shift: Array | None) -> Preconditioner | None:
+    whole = _plus(A, shift)
+    if A.shape[0] and _knows_entries(A):
+        if A.is_dense:
+            return vecchia(whole, key)
+        if (positions := A.positions()) is not None:
+            return banded(whole, positions)
+    # A shift suggests a few large eigenvalues above a flat floor.
+    return jacobi(whole) if shift is None else nystrom(whole, key)
+
+
+@default_preconditioner.register
+def _(A: AbstractSparse, key: Array, shift: Array | None) -> Preconditioner | None:
+    return jacobi(_plus(A, shift))
+
+
+@default_preconditioner.register
+def _(A: Kronecker, key: Array, shift: Array | None) -> Preconditioner | None:
+    if all(factor.shape[0] == factor.shape[1] <= _LARGEST_DIAGONALIZED for factor in A.factors):
+        return diagonalized(A, shift)
+    return _by_knowledge(A, key, shift)
+
+
+@functools.singledispatch
+def strong(A: AbstractOperator, shift: Array | None = None) -> Preconditioner | None:
+    """A costlier preconditioner for A + diag(shift), which `prepare` keeps if it does better."""
+    return None
+
+
+@strong.register
+def _(A: Sparse, shift: Array | None = None) -> Preconditioner | None:
+    return inverse_factor(_plus(A, shift), A.pattern)
+
+
+@strong.register
+def _(A: Toeplitz, shift: Array | None = None) -> Preconditioner | None:
+    return circulant(A.column if shift is None else A.column.at[0].add(jnp.mean(shift)))
+
+
+@strong.register
+def _(A: Shifted, shift: Array | None = None) -> Preconditioner | None:
+    return strong(A.operator, A.amount if shift is None else A.amount + shift)
+
+
+@strong.register
+def _(A: Bounded | Adjoint, shift: Array | None = None) -> Preconditioner | None:
+    return strong(A.operator, shift)
+
+
+@strong.register
+def _(A: Conjugate, shift: Array | None = None) -> Preconditioner | None:
+    found = strong(A.operator, shift)
+    return found and Preconditioner(Conjugate(found.factor), found.logdet)
+
+
+def _plus(A: AbstractOperator, shift: Array | None) -> AbstractOperator:
+    return A if shift is None else Shifted(A, shift)
+
+
+def _knows_entries(A: AbstractOperator) -> bool:
+    first = jnp.zeros(1, int)
+    return eqx.filter_eval_shape(lambda A: A.entries_at(first, first), A) is not None

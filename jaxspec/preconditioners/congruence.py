@@ -1,0 +1,32 @@
+"""The preconditioned matrix W A Wᴴ, with as much of A's knowledge as the factor W lets through."""
+
+import functools
+
+import jax.numpy as jnp
+
+from jaxspec.operators.adjoint import Conjugate
+from jaxspec.operators.base import AbstractOperator, Preconditioner
+from jaxspec.operators.diagonal import Diagonal
+from jaxspec.operators.rescaled import Rescaled
+from jaxspec.operators.sandwich import Sandwich
+
+
+@functools.singledispatch
+def congruence(W: AbstractOperator, A: AbstractOperator) -> AbstractOperator:
+    """W A Wᴴ. A factor registers a rule if it knows more of the result than `Sandwich` does."""
+    return Sandwich(W, A)
+
+
+@congruence.register
+def _(W: Diagonal, A: AbstractOperator) -> AbstractOperator:
+    return Sandwich(W, A) if jnp.iscomplexobj(W.entries) else Rescaled(A, W.entries)
+
+
+@congruence.register
+def _(W: Conjugate, A: AbstractOperator) -> AbstractOperator:
+    return Conjugate(congruence(W.operator, Conjugate(A)))
+
+
+def conditioned(A: AbstractOperator, preconditioner: Preconditioner | None) -> AbstractOperator:
+    """W A Wᴴ, or A if there is no preconditioner."""
+    return A if preconditioner is None else congruence(preconditioner.factor, A)
