@@ -78,6 +78,22 @@ def adjoint_matmul(matrix: Array, block: Array) -> Array:
     return jnp.tensordot(matrix, block.conj(), (0, 0), precision="highest").conj()
 
 
+def rows_at(array: Array, indices: Array) -> Array:
+    """array[indices], for indices known to be in range. Checking them would cost a kernel."""
+    return array.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def extremes(lower: Array, upper: Array) -> tuple[Array, Array]:
+    """The least of one vector and the greatest of another, in one pass. They are constants."""
+    infinity = jnp.asarray(jnp.inf, lower.dtype)
+    return jax.lax.reduce(
+        jax.lax.stop_gradient((lower, upper)),
+        (infinity, -infinity),
+        lambda a, b: (jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])),
+        (0,),
+    )
+
+
 def inner(left: Array, right: Array) -> Array:
     """Re xᴴy for each pair of columns."""
     if left.shape[1] == right.shape[1] == 1:

@@ -1,4 +1,4 @@
-"""Keeping XLA from fusing a computation into its readers."""
+"""Telling XLA what to fuse, and what to store."""
 
 import jax.numpy as jnp
 from jax import Array

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxspec._jax.fusion import stored
-from jaxspec.arrays import floating
+from jaxspec.arrays import extremes, floating
 
 # One block of 16 float32 vectors of this length takes 8 GiB, and an estimate holds several.
 _MOST_ROWS = 2**27
@@ -45,7 +45,7 @@ class Interval(NamedTuple):
     def times(self, other: Interval) -> Interval:
         """Every product of a point of each, with 0 · ∞ = 0."""
         corners = [jnp.where((x == 0) | (y == 0), 0, x * y) for x in self for y in other]
-        return Interval(jnp.min(jnp.stack(corners)), jnp.max(jnp.stack(corners)))
+        return Interval(*(functools.reduce(end, corners) for end in (jnp.minimum, jnp.maximum)))
 
 
 class Preconditioner(NamedTuple):
@@ -133,7 +133,7 @@ class AbstractOperator(eqx.Module):
         if diagonal is None or radii is None:
             infinity = jnp.asarray(jnp.inf, self.real_dtype)
             return Interval(-infinity, infinity)
-        return Interval(jnp.min(diagonal.real - radii), jnp.max(diagonal.real + radii))
+        return Interval(*extremes(diagonal.real - radii, diagonal.real + radii))
 
     def positions(self) -> Array | None:
         """A place on a line for each row, if rows are coupled most to those nearest on it."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxspec.arrays import extremes
 from jaxspec.operators.adjoint import Adjoint, Conjugate
 from jaxspec.operators.algebra import Bounded, Scaled, Shifted, Symmetrized, Wrapper
 from jaxspec.operators.base import AbstractOperator, Interval
@@ -44,13 +45,13 @@ class Rescaled(Wrapper):
 
     def bounds(self) -> Interval:
         weights = self.scaling**2
-        ostrowski = self.operator.bounds().times(Interval(weights.min(), weights.max()))
+        ostrowski = self.operator.bounds().times(Interval(*extremes(weights, weights)))
         diagonal, radii = self.diagonal(), self.operator.radii()
         if diagonal is None or radii is None:
             return ostrowski
         # D A D is similar to D²A, whose discs show diagonal dominance however D varies.
         center, radii = diagonal.real, weights * radii
-        return ostrowski.intersect(Interval(jnp.min(center - radii), jnp.max(center + radii)))
+        return ostrowski.intersect(Interval(*extremes(center - radii, center + radii)))
 
     def symmetrized(self) -> Rescaled:
         return Rescaled(self.operator.symmetrized(), self.scaling)

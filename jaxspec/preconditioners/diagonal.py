@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspec.arrays import extremes
 from jaxspec.operators.base import AbstractOperator, Preconditioner
 from jaxspec.operators.diagonal import Diagonal
 
@@ -15,15 +16,19 @@ def jacobi(operator: AbstractOperator) -> Preconditioner | None:
     diagonal = operator.diagonal()
     if diagonal is None:
         return None
-    size = _nonzero(abs(diagonal))
-    return Preconditioner(Diagonal(jax.lax.rsqrt(size)), log_product(size))
+    return Preconditioner(Diagonal(unit_scaling(diagonal)), log_product(_nonzero(abs(diagonal))))
 
 
-def scalings(diagonal: Array) -> tuple[Array, Array]:
-    """Jacobi's scaling, and one that keeps a shift flat unless the diagonal varies widely."""
+def unit_scaling(diagonal: Array) -> Array:
+    """Jacobi's scaling |d|^−½, with 1 in place of a zero."""
+    return jax.lax.rsqrt(_nonzero(abs(diagonal)))
+
+
+def gentle_scaling(diagonal: Array) -> Array:
+    """One number for all rows, which keeps a shift flat, unless the diagonal varies 100-fold."""
     size = _nonzero(abs(diagonal))
-    gentle = jnp.where(size.max() / 100 > size.min(), size, size.max())
-    return jax.lax.rsqrt(size), jax.lax.rsqrt(gentle)
+    least, greatest = extremes(size, size)
+    return jax.lax.rsqrt(jnp.where(greatest / 100 > least, size, greatest))
 
 
 def log_product(values: Array) -> Array:

@@ -1,5 +1,6 @@
 """Nyström's preconditioner, which needs nothing of an operator but its products."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,9 +9,10 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxspec.arrays import adjoint_matmul, matmul
 from jaxspec.operators.base import AbstractOperator, Preconditioner
+from jaxspec.operators.diagonal import Diagonal
 from jaxspec.operators.rescaled import Rescaled
-from jaxspec.preconditioners.diagonal import jacobi, scalings
-from jaxspec.preconditioners.optional import switched
+from jaxspec.preconditioners.diagonal import gentle_scaling, jacobi
+from jaxspec.preconditioners.optional import Factor, optional
 
 
 def nystrom(operator: AbstractOperator, key: Array) -> Preconditioner | None:
@@ -18,32 +20,55 @@ def nystrom(operator: AbstractOperator, key: Array) -> Preconditioner | None:
 
     The first term is Nyström's approximation, from two wide products. What it leaves of A is a
     Schur complement on the complement of Q, whose mean eigenvalue is τ. Unless a few eigenvalues
-    dominate tr A², the work is skipped at run time and the result is Jacobi scaling.
+    dominate tr A², the work is skipped and the result is Jacobi scaling.
     """
-    size = operator.shape[0]
-    rank = min(size // 8, 512, 2**24 // max(size, 1))
-    if rank < 4:
+    if _rank(operator.shape[0]) < 4:
         return jacobi(operator)
+    wanted, diagonal, *inputs = _survey(operator, key)
+    return optional(wanted, diagonal, _factor, diagonal, *inputs)
+
+
+def _rank(size: int) -> int:
+    """At most an eighth of the columns, and 64 MiB of them in float32."""
+    return min(size // 8, 512, 2**24 // max(size, 1))
+
+
+@eqx.filter_jit
+def _survey(A: AbstractOperator, key: Array) -> tuple[Array, Array, AbstractOperator, Array, Array]:
+    """Whether the factor is worth building, by tr A and tr A² from four samples, and its inputs."""
     sample_key, sketch_key = jax.random.split(key)
-    samples = jax.random.normal(sample_key, (size, 4), operator.dtype)
-    staged, diagonal = operator.staged(), operator.diagonal()
+    samples = jax.random.normal(sample_key, (A.shape[0], 4), A.dtype)
+    staged, diagonal = A.staged(), A.diagonal()
     if diagonal is None:
-        diagonal = jnp.full(size, jnp.max(abs(staged.matmat(samples))))
-    scaling, gentle = scalings(diagonal)
-    scaled = Rescaled(staged, gentle)
-
-    def build() -> tuple[AbstractOperator, Array]:
-        return _deflation(scaled, jnp.hstack([_sketch(scaled, rank, sketch_key), samples]))
-
-    image = scaled.matmat(samples)
+        diagonal = jnp.full(len(samples), jnp.max(abs(staged.matmat(samples))))
+    image = Rescaled(staged, gentle_scaling(diagonal)).matmat(samples)
     trace = jnp.mean(jnp.sum((samples.conj() * image).real, axis=0))
     square_trace = jnp.mean(jnp.sum(abs(image) ** 2, axis=0))
-    return switched(trace**2 < 2 * rank * square_trace, build, gentle, scaling)
+    return trace**2 < 2 * _rank(len(samples)) * square_trace, diagonal, staged, samples, sketch_key
+
+
+def _factor(diagonal: Array, A: AbstractOperator, samples: Array, key: Array) -> Factor:
+    """W = τ^−½ (I + (√τ Q − AQ L⁻ᴴ) L⁻¹ Qᴴ) with LLᴴ = QᴴAQ, after a scaling."""
+    scaling = gentle_scaling(diagonal)
+    scaled = Rescaled(A, scaling)
+    basis = jnp.linalg.qr(jnp.hstack([_sketch(scaled, _rank(len(samples)), key), samples]))[0]
+    image = scaled.matmat(basis)
+    root = cholesky(matmul(basis.T.conj(), image))
+    # The last column is a random direction, so its pivot samples the Schur complement.
+    bulk, inverse = root[-1, -1].real, lower_inverse(root)
+    left = matmul(bulk * basis - matmul(image, inverse.T.conj()), inverse)
+    factor = LowRankUpdate(left, basis, Diagonal(scaling / bulk))
+    return Factor(factor, scaling / bulk, factor.correction())
+
+
+def cholesky(matrix: Array) -> Array:
+    """L with LLᴴ = matrix, from its lower triangle. It is NaN if there is none."""
+    return jax.lax.linalg.cholesky(matrix, symmetrize_input=False)
 
 
 def lower_inverse(root: Array) -> Array:
     """L⁻¹ for a lower triangular L: multiplying a tall block by it is faster than solving."""
-    return solve_triangular(root, jnp.eye(len(root), dtype=root.dtype), lower=True)
+    return solve_triangular(root, np.eye(len(root), dtype=root.dtype), lower=True)
 
 
 def _sketch(operator: AbstractOperator, rank: int, key: Array) -> Array:
@@ -58,24 +83,12 @@ def _sketch(operator: AbstractOperator, rank: int, key: Array) -> Array:
     return image - jnp.linalg.eigvalsh(matmul(test.T, image))[0] * test
 
 
-def _deflation(operator: AbstractOperator, sketch: Array) -> tuple[AbstractOperator, Array]:
-    """W = τ^−½ (I + (√τ Q − AQ L⁻ᴴ) L⁻¹ Qᴴ) with LLᴴ = QᴴAQ, and log |det W|."""
-    basis = jnp.linalg.qr(sketch)[0]
-    image = operator.matmat(basis)
-    root = jnp.linalg.cholesky(matmul(basis.T.conj(), image))
-    # The last column is a random direction, so its pivot samples the Schur complement.
-    bulk = root[-1, -1].real
-    inverse = lower_inverse(root)
-    update = LowRankUpdate(matmul(bulk * basis - matmul(image, inverse.T.conj()), inverse), basis)
-    factor = 1 / bulk
-    return update * factor, update.logdet() + len(basis) * jnp.log(factor)
-
-
 class LowRankUpdate(AbstractOperator):
-    """I + left rightᴴ."""
+    """(I + left rightᴴ) V."""
 
     left: Array
     right: Array
+    inner: AbstractOperator
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -86,12 +99,14 @@ class LowRankUpdate(AbstractOperator):
         return self.left.dtype
 
     def matmat(self, block: Array) -> Array:
+        block = self.inner.matmat(block)
         return block + matmul(self.left, adjoint_matmul(self.right, block))
 
     def rmatmat(self, block: Array) -> Array:
-        return LowRankUpdate(self.right, self.left).matmat(block)
+        return self.inner.rmatmat(block + matmul(self.right, adjoint_matmul(self.left, block)))
 
-    def logdet(self) -> Array:
-        """log |det|, of the factors as they were rounded."""
+    def correction(self) -> Array:
+        """log |det (I + left rightᴴ)|, of the factors as they were rounded."""
         core = matmul(self.right.T.conj(), self.left)
-        return jnp.linalg.slogdet(jnp.eye(len(core), dtype=core.dtype) + core)[1]
+        triangles = jax.lax.linalg.lu(np.eye(len(core), dtype=core.dtype) + core)[0]
+        return jnp.sum(jnp.log(abs(jnp.diagonal(triangles))))

@@ -40,6 +40,6 @@ def whitened_by_neighbors(operator: AbstractOperator, windows: Array) -> Precond
         rows = jnp.maximum(window, 0)
         return whitening_rows(look_up(operator, rows[:, None], rows[None, :]), window >= 0, 1)[0]
 
-    weights = jax.lax.map(whiten, windows, batch_size=256).T
-    factor = RowSparse(weights, jnp.maximum(windows, 0).T)
-    return Preconditioner(factor, -2 * log_product(weights[-1].real))
+    weights = jax.lax.map(whiten, windows, batch_size=256)
+    factor = RowSparse(weights, jnp.maximum(windows, 0))
+    return Preconditioner(factor, -2 * log_product(weights[:, -1].real))

@@ -4,13 +4,19 @@ The factor is triangular in some order of the rows, so its determinant is known 
 rounding does to its entries.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxspec.arrays import rows_at
 from jaxspec.operators.base import AbstractOperator
-from jaxspec.preconditioners.diagonal import scalings
+from jaxspec.preconditioners.diagonal import unit_scaling
+
+# Up to this many terms stay in a CPU's cache, so a product needs no loop over the slots.
+_MOST_TERMS = 2**21
 
 
 def look_up(operator: AbstractOperator, rows: Array, cols: Array) -> Array:
@@ -23,12 +29,13 @@ def look_up(operator: AbstractOperator, rows: Array, cols: Array) -> Array:
 
 def whitening_rows(covariance: Array, present: Array, count: int) -> Array:
     """The last rows of L⁻¹ for LLᴴ = covariance, or of Jacobi's scaling if there is no such L."""
-    identity = jnp.eye(len(covariance), dtype=covariance.dtype)
+    identity = np.eye(len(covariance), dtype=covariance.dtype)
     covariance = jnp.where(present[:, None] & present[None, :], covariance, identity)
     root = jax.lax.linalg.cholesky(covariance, symmetrize_input=False)
     rows = jax.lax.linalg.triangular_solve(root, identity[-count:], lower=True)
-    scaling = scalings(jnp.diagonal(covariance))[0]
-    return jnp.where(jnp.isfinite(rows).all(), rows, identity[-count:] * scaling[None, :])
+    return jnp.where(
+        jnp.isfinite(rows[-1, -1]), rows, identity[-count:] * unit_scaling(covariance[-count:])
+    )
 
 
 def inverse_order(order: Array) -> Array:
@@ -37,22 +44,38 @@ def inverse_order(order: Array) -> Array:
 
 
 class RowSparse(AbstractOperator):
-    """A square matrix whose row i holds weights[:, i] in columns[:, i], chosen at run time."""
+    """A square matrix whose row i holds weights[i] in columns[i], chosen at run time."""
 
     weights: Array
     columns: Array
 
     @property
     def shape(self) -> tuple[int, int]:
-        return (self.weights.shape[1], self.weights.shape[1])
+        return (len(self.weights), len(self.weights))
 
     @property
     def dtype(self) -> np.dtype:
         return self.weights.dtype
 
     def matmat(self, block: Array) -> Array:
-        def add(total: Array, term: tuple[Array, Array]) -> tuple[Array, None]:
-            return total + term[0][:, None] * block[term[1]], None
+        def add(total: Array, weights: Array, columns: Array) -> Array:
+            return total + jnp.sum(weights[..., None] * rows_at(block, columns), axis=1)
 
+        return self._over_slots(add, block)
+
+    def rmatmat(self, block: Array) -> Array:
+        def add(total: Array, weights: Array, columns: Array) -> Array:
+            terms = weights.conj()[..., None] * block[:, None]
+            return total.at[columns].add(
+                terms, mode="promise_in_bounds", wrap_negative_indices=False
+            )
+
+        return self._over_slots(add, block)
+
+    def _over_slots(self, add: Callable[[Array, Array, Array], Array], block: Array) -> Array:
+        """All the slots of the rows at once if their terms are few, or else one after another."""
         zeros = jnp.zeros(block.shape, jnp.result_type(self.dtype, block))
-        return jax.lax.scan(add, zeros, (self.weights, self.columns))[0]
+        if block.size * self.weights.shape[1] <= _MOST_TERMS:
+            return add(zeros, self.weights, self.columns)
+        slots = self.weights.T[..., None], self.columns.T[..., None]
+        return jax.lax.scan(lambda total, slot: (add(total, *slot), None), zeros, slots)[0]

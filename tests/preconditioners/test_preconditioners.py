@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxspec import operators as ops
-from jaxspec.preconditioners import strong, vecchia
+from jaxspec.preconditioners import residual, strong, whitening
 from jaxspec.preconditioners.congruence import congruence
 
 N = 192
@@ -24,7 +24,8 @@ SCATTERED = RNG.choice(N, 150)
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(vecchia, "_TILE", (50, 72))
+    monkeypatch.setattr(residual, "_TILE", (50, 72))
+    monkeypatch.setattr(whitening, "_MOST_TERMS", 30 * N * 9)
 
 
 def by_products(matrix):
@@ -138,6 +139,6 @@ def test_the_circulant_gathers_the_spectrum():
 def test_the_winner_of_each_group_of_columns_names_its_slice():
     scores = np.random.default_rng(0).uniform(-1, 1, (5, 24)).astype(np.float32)
     scores[:, :3] = abs(scores[:, :3])
-    winners, slices = np.asarray(vecchia._winners(scores, 8)), scores.reshape(5, 8, 3)
+    winners, slices = np.asarray(residual._winners(scores, 8)), scores.reshape(5, 8, 3)
     np.testing.assert_allclose(winners, slices.max(axis=1), rtol=1e-6)
     np.testing.assert_array_equal(winners.view(np.int32) & 7, slices.argmax(axis=1))
