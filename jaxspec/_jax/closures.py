@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend import core
+from jax.ref import AbstractRef
 
 from jaxspec._jax.mesh_types import plain, without_mesh
 
@@ -45,7 +46,7 @@ class Closure(eqx.Module):
             *jax.tree.map(plain, examples)
         )
         types = [jax.typeof(constant) for constant in traced.consts]
-        if any(isinstance(each, jax.ref.AbstractRef) for each in types):
+        if any(isinstance(each, AbstractRef) for each in types):
             raise TypeError(
                 "The function closes over a jax.Ref, whose value could change between products. "
                 "Read it first, as in `value = ref[...]`, and close over that array."

@@ -1,7 +1,7 @@
 """One pass over the equations of a traced program."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from jax.extend import core
@@ -21,11 +21,9 @@ def interpret(
     values.update(zip(jaxpr.constvars, map(constant, jaxpr.consts), strict=True))
 
     def read(atom: Any) -> Any:
-        return (
-            constant(np.array(atom.val, atom.aval.dtype))
-            if isinstance(atom, core.Literal)
-            else values[atom]
-        )
+        if not isinstance(atom, core.Literal):
+            return values[atom]
+        return constant(np.array(atom.val, cast(Any, atom.aval).dtype))
 
     for equation in jaxpr.eqns:
         results = apply(equation, [*map(read, equation.invars)])

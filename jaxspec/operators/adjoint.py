@@ -11,7 +11,13 @@ from jaxspec.operators.base import AbstractOperator, Preconditioner
 
 
 class Adjoint(Annotated):
-    """The conjugate transpose, which `A.H` gives."""
+    """The conjugate transpose, which `A.H` gives.
+
+    Example:
+        >>> A = js.operators.Dense([[1.0, 2.0], [3.0, 4.0]])
+        >>> A.H.to_dense().tolist()
+        [[1.0, 3.0], [2.0, 4.0]]
+    """
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -48,7 +54,12 @@ class Adjoint(Annotated):
 
 
 class Conjugate(Annotated):
-    """The entrywise complex conjugate. `A.T` is that of `A.H`."""
+    """The entrywise complex conjugate. `A.T` is that of `A.H`.
+
+    Example:
+        >>> js.operators.Dense([[1 + 2j]]).H.T.to_dense().tolist()
+        [[(1-2j)]]
+    """
 
     def matmat(self, block: Array) -> Array:
         return self.operator.matmat(block.conj()).conj()

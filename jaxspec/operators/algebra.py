@@ -43,7 +43,13 @@ class Wrapper(AbstractOperator):
 
 
 class Shifted(Wrapper):
-    """A + diag(amount), for a scalar or a vector."""
+    """A + diag(amount), for a scalar or a vector.
+
+    Example:
+        >>> A = js.operators.Dense([[1.0, 2.0], [3.0, 4.0]])
+        >>> A.shift(1).to_dense().tolist()
+        [[2.0, 2.0], [3.0, 5.0]]
+    """
 
     amount: Array
 
@@ -98,7 +104,13 @@ def with_real_derivative(x: Array) -> Array:
 
 
 class Scaled(Wrapper):
-    """factor · A, for a scalar."""
+    """factor · A, for a scalar.
+
+    Example:
+        >>> A = js.operators.Dense([[1.0, 2.0], [3.0, 4.0]])
+        >>> (2 * A).to_dense().tolist()
+        [[2.0, 4.0], [6.0, 8.0]]
+    """
 
     factor: Array
 
@@ -180,7 +192,13 @@ class Annotated(Wrapper):
 
 
 class Bounded(Annotated):
-    """An operator with a claim about its spectrum."""
+    """An operator with a claim about its spectrum.
+
+    Example:
+        >>> A = js.operators.Matvec(jnp.flip, jnp.zeros(2)).with_bounds(-1, 1)
+        >>> float(A.bounds().upper), A.proves_bounds
+        (1.0, False)
+    """
 
     claim: Interval
 
@@ -193,7 +211,13 @@ class Bounded(Annotated):
 
 
 class Symmetrized(Wrapper):
-    """A Hermitian operator that multiplies as A and differentiates as (A + Aᴴ)/2."""
+    """A Hermitian operator that multiplies as A and differentiates as (A + Aᴴ)/2.
+
+    Example:
+        >>> corner = lambda A: js.operators.Symmetrized(js.as_operator(A)).to_dense()[0, 1]
+        >>> jax.grad(corner)(jnp.eye(2)).tolist()
+        [[0.0, 0.5], [0.5, 0.0]]
+    """
 
     def matmat(self, block: Array) -> Array:
         return _hermitian_product(self.operator, block)
@@ -245,7 +269,13 @@ class _Pair(AbstractOperator):
 
 
 class Sum(_Pair):
-    """left + right."""
+    """left + right.
+
+    Example:
+        >>> A = js.operators.Dense([[1.0, 2.0], [3.0, 4.0]])
+        >>> (A + A.T).to_dense().tolist()
+        [[2.0, 5.0], [5.0, 8.0]]
+    """
 
     def matmat(self, block: Array) -> Array:
         return self.left.matmat(block) + self.right.matmat(block)
@@ -274,7 +304,13 @@ class Sum(_Pair):
 
 
 class Product(_Pair):
-    """left @ right."""
+    """left @ right.
+
+    Example:
+        >>> A = js.operators.Dense([[1.0, 2.0], [3.0, 4.0]])
+        >>> (A @ A).to_dense().tolist()
+        [[7.0, 10.0], [15.0, 22.0]]
+    """
 
     def matmat(self, block: Array) -> Array:
         return self.left.matmat(self._between(self.right.matmat(block)))

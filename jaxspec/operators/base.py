@@ -29,7 +29,12 @@ def require_size(*shape: int) -> None:
 
 
 class Interval(NamedTuple):
-    """The closed interval [lower, upper]. An end that is not known is infinite."""
+    """The closed interval [lower, upper]. An end that is not known is infinite.
+
+    Example:
+        >>> [float(end) for end in js.operators.Dense([[3, 1], [1, 3]]).bounds()]
+        [2.0, 4.0]
+    """
 
     lower: Array
     upper: Array
@@ -49,7 +54,12 @@ class Interval(NamedTuple):
 
 
 class Preconditioner(NamedTuple):
-    """A square `factor` W with W A Wᴴ close to the identity, and `logdet` = −log det WᴴW."""
+    """A square `factor` W with W A Wᴴ close to the identity, and `logdet` = −log det WᴴW.
+
+    Example:
+        >>> js.operators.Diagonal([4, 16]).preconditioner(key).factor.diagonal().tolist()
+        [0.5, 0.25]
+    """
 
     factor: AbstractOperator
     logdet: Array
@@ -61,6 +71,15 @@ class AbstractOperator(eqx.Module):
     A subclass gives `shape`, `dtype` and `matmat`. The other methods say what else it knows, and
     each has a default that knows nothing. Arrays in its fields are pytree leaves, so gradients
     reach them.
+
+    Example:
+        >>> class Reversal(js.operators.AbstractOperator):
+        ...     shape, dtype = (2, 2), np.dtype("float32")
+        ...
+        ...     def matmat(self, block):
+        ...         return block[::-1]
+        >>> Reversal().shift(2).to_dense().tolist()
+        [[2.0, 1.0], [1.0, 2.0]]
     """
 
     # A field or a property may fill these, but type checkers would take them for fields.

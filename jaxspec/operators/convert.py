@@ -18,13 +18,28 @@ def as_operator(x: Any) -> AbstractOperator:
 
     Accepts operators, JAX and NumPy arrays, SciPy sparse matrices and arrays, BCOO and BCSR, and
     lineax operators. A SciPy matrix cannot be an argument of `jax.jit`, but its operator can.
+
+    Args:
+        x: the matrix. A masked entry, or a value beyond the range of its type, is refused.
+
+    Returns:
+        An operator of float32 or wider.
+
+    Example:
+        >>> js.as_operator(np.eye(2, dtype=int)).shift(1)
+        Shifted(2×2 float32, Dense(2×2 float32))
     """
     operand = as_operand(x)
     return operand if isinstance(operand, AbstractOperator) else Dense(operand)
 
 
 def as_operand(x: Any) -> AbstractOperator | Array:
-    """`x` as an array if it is dense, and as an operator if not."""
+    """`x` as an array if it is dense, and as an operator if not.
+
+    Example:
+        >>> js.operators.as_operand([1, 2]).tolist()
+        [1.0, 2.0]
+    """
     if isinstance(x, AbstractOperator):
         return x
     if scipy.sparse.issparse(x):

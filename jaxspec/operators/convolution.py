@@ -19,6 +19,15 @@ class Convolution(AbstractOperator):
 
     `entry` maps a vector of integer offsets to a real scalar, and is even. The rows run through a
     grid of shape `sizes` with the last axis fastest. A product costs O(n log n).
+
+    Args:
+        entry: the function of the offset.
+        sizes: the number of points along each axis.
+
+    Example:
+        >>> A = js.operators.Convolution(lambda offset: 0.5 ** abs(offset).sum(), (2, 2))
+        >>> print((A @ jnp.ones(4)).round(2))
+        [2.25 2.25 2.25 2.25]
     """
 
     spectrum: Array

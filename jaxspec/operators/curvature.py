@@ -80,6 +80,15 @@ class Hessian(_Curvature):
     pytree order; other leaves are held fixed. `batches` is a list of batches, which may differ in
     size, or a pytree of arrays whose first axis counts batches. Gradients reach the parameters,
     the data, and whatever `loss` closes over.
+
+    Args:
+        loss: a scalar function.
+        params: where to differentiate it.
+        batches: the data, if `loss` takes any.
+
+    Example:
+        >>> js.operators.Hessian(jnp.prod, jnp.ones(2)).to_dense().tolist()
+        [[0.0, 1.0], [1.0, 0.0]]
     """
 
     def __init__(self, loss: Callable[..., Any], params: Any, batches: Any = None) -> None:
@@ -101,6 +110,16 @@ class GaussNewton(_Curvature):
     The functions are `predict(params, batch)` and `loss(outputs, batch)`, or `predict(params)` and
     `loss(outputs)` without batches. The matrix is semidefinite if `loss` is convex in the outputs.
     `params` and `batches` are as for `Hessian`.
+
+    Args:
+        predict: the model.
+        loss: a scalar function of its outputs.
+        params: where to differentiate it.
+        batches: the data, if the functions take any.
+
+    Example:
+        >>> js.operators.GaussNewton(jnp.sum, jnp.square, jnp.ones(2)).to_dense().tolist()
+        [[2.0, 2.0], [2.0, 2.0]]
     """
 
     def __init__(

@@ -24,7 +24,15 @@ class AbstractDense(AbstractOperator):
 
 
 class Dense(AbstractDense):
-    """A two-dimensional array."""
+    """A two-dimensional array.
+
+    Args:
+        matrix: any array of numbers. Integers and half precision become float32 or wider.
+
+    Example:
+        >>> (js.operators.Dense([[2, 1], [1, 2]]) @ jnp.ones(2)).tolist()
+        [3.0, 3.0]
+    """
 
     matrix: Array
 

@@ -11,7 +11,15 @@ from jaxspec.operators.sparse.operator import Sparse
 
 
 class Diagonal(AbstractOperator):
-    """The matrix diag(entries)."""
+    """The matrix diag(entries).
+
+    Args:
+        entries: a vector.
+
+    Example:
+        >>> js.operators.Diagonal([1, 2]).to_dense().tolist()
+        [[1.0, 0.0], [0.0, 2.0]]
+    """
 
     entries: Array
 

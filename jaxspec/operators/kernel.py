@@ -37,6 +37,17 @@ class Kernel(AbstractDense):
     Gradients reach the points and whatever `k` closes over. With `store` the verbs evaluate the
     matrix once, and without it every product evaluates it in tiles, in O(n) memory. The default
     stores up to 6 GiB. If `x` is sharded, so are the rows.
+
+    Args:
+        k: a function of two points.
+        x: the points of the rows, along the first axis. Points that rounding to float32 would
+            move by a noticeable share of their spacing are refused.
+        x2: the points of the columns.
+        store: whether the verbs hold the whole matrix.
+
+    Example:
+        >>> js.operators.Kernel(jnp.minimum, jnp.array([1.0, 2.0])).to_dense().tolist()
+        [[1.0, 1.0], [1.0, 2.0]]
     """
 
     function: Closure

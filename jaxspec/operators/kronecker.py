@@ -15,7 +15,15 @@ from jaxspec.operators.spot_check import if_hermitian
 
 
 class Kronecker(AbstractOperator):
-    """A ⊗ B ⊗ …, as `numpy.kron` orders it: the last factor's index runs fastest."""
+    """A ⊗ B ⊗ …, as `numpy.kron` orders it: the last factor's index runs fastest.
+
+    Args:
+        *factors: matrices or operators of any shapes.
+
+    Example:
+        >>> js.operators.Kronecker(jnp.eye(2), [[1, 2]]).to_dense().tolist()
+        [[1.0, 2.0, 0.0, 0.0], [0.0, 0.0, 1.0, 2.0]]
+    """
 
     factors: tuple[AbstractOperator, ...]
 

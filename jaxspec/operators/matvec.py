@@ -19,6 +19,15 @@ class Matvec(AbstractOperator):
 
     `like` holds arrays or `jax.ShapeDtypeStruct`s. Gradients reach `args` and whatever `fn` closes
     over. As a matrix, it acts on the leaves of v flattened and joined in pytree order.
+
+    Args:
+        fn: a linear function of its first argument.
+        like: an example of that argument.
+        args: its further arguments.
+
+    Example:
+        >>> js.operators.Matvec(jnp.flip, like=jnp.zeros(2)).to_dense().tolist()
+        [[0.0, 1.0], [1.0, 0.0]]
     """
 
     product: Closure

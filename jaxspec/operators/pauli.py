@@ -51,6 +51,14 @@ class PauliSum(AbstractOperator):
 
     Strings that flip the same qubits share one pass over the block, and one vector of 2^qubits
     numbers. The matrix is real if every string has an even number of Ys.
+
+    Args:
+        strings: words of equal length over I, X, Y and Z.
+        coefficients: a real number for each.
+
+    Example:
+        >>> js.operators.PauliSum(["X", "Z"], [2, 1]).to_dense().tolist()
+        [[1.0, 2.0], [2.0, -1.0]]
     """
 
     coefficients: Array

@@ -12,6 +12,15 @@ class Preconditioned(Annotated):
 
     Use it inside `jit`, where several verbs take one matrix, or where a model knows a better
     preconditioner than its operator does. The preconditioner is a constant to autodiff.
+
+    Args:
+        A: an operator.
+        preconditioner: a `Preconditioner` for it, or None for none.
+
+    Example:
+        >>> A = js.operators.Dense(jnp.eye(2))
+        >>> print(js.operators.Preconditioned(A, None).preconditioner(key))
+        None
     """
 
     products: AbstractOperator

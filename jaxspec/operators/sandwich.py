@@ -15,7 +15,16 @@ from jaxspec.operators.diagonal import Diagonal
 
 
 class Sandwich(AbstractOperator):
-    """W A Wᴴ, for any W and a Hermitian A."""
+    """W A Wᴴ, for any W and a Hermitian A.
+
+    Args:
+        W: a matrix or an operator of shape (m, n).
+        A: one of shape (n, n).
+
+    Example:
+        >>> js.operators.Sandwich([[1, 2]], jnp.eye(2)).to_dense().tolist()
+        [[5.0]]
+    """
 
     outer: AbstractOperator
     inner: AbstractOperator
@@ -60,7 +69,16 @@ class Sandwich(AbstractOperator):
 
 
 class Gram(AbstractOperator):
-    """Xᴴ diag(weights) X, for any matrix X and real weights, one for each of its rows."""
+    """Xᴴ diag(weights) X, for any matrix X and real weights, one for each of its rows.
+
+    Args:
+        X: a matrix or an operator.
+        weights: all 1 by default.
+
+    Example:
+        >>> js.operators.Gram([[1], [2]], weights=[3, 1]).to_dense().tolist()
+        [[7.0]]
+    """
 
     factor: AbstractOperator
     weights: Array | None

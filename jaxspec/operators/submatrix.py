@@ -19,6 +19,15 @@ class Submatrix(AbstractOperator):
 
     Each is a vector of indices, in any order and with any repeats, or a boolean mask. A mask sets
     the shape, so it cannot be traced. A traced index that is out of range gives NaN.
+
+    Args:
+        A: a matrix or an operator.
+        rows: the rows to keep.
+        cols: the columns to keep.
+
+    Example:
+        >>> js.operators.Submatrix(np.diag([1, 2, 3]), [2, 0]).diagonal().tolist()
+        [3.0, 1.0]
     """
 
     operator: AbstractOperator

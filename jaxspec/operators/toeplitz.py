@@ -16,7 +16,15 @@ from jaxspec.operators.base import AbstractOperator, Interval
 
 
 class Toeplitz(AbstractOperator):
-    """The Hermitian matrix with a_ij = column[i − j] for i ≥ j. A product costs O(n log n)."""
+    """The Hermitian matrix with a_ij = column[i − j] for i ≥ j. A product costs O(n log n).
+
+    Args:
+        column: the first column.
+
+    Example:
+        >>> js.operators.Toeplitz([2, -1]).to_dense().tolist()
+        [[2.0, -1.0], [-1.0, 2.0]]
+    """
 
     column: Array
 

@@ -17,6 +17,18 @@ def banded(operator: AbstractOperator, positions: Array) -> Preconditioner:
     """Whitens each block of consecutive rows, in the order of `positions`, given the block before.
 
     Gaps, repeats and a varying diagonal cost nothing. The work is linear in the size.
+
+    Args:
+        operator: a positive definite operator that has `entries_at`.
+        positions: a number for each row.
+
+    Returns:
+        The preconditioner, which is exact up to 64 rows.
+
+    Example:
+        >>> A = js.operators.Toeplitz([2, 1])
+        >>> print(f"{js.operators.banded(A, A.positions()).logdet:.3f}")
+        1.099
     """
     size = len(positions)
     width = min(size, 32)

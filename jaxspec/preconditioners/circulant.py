@@ -14,6 +14,16 @@ def circulant(column: Array) -> Preconditioner:
     """W = C^−½, for the circulant C nearest to Toeplitz(column) in Frobenius norm (T. Chan, 1988).
 
     It suits correlations that reach further than the blocks of `banded`.
+
+    Args:
+        column: the first column of the Toeplitz matrix.
+
+    Returns:
+        The preconditioner.
+
+    Example:
+        >>> print(f"{js.operators.circulant(jnp.array([2.0, 1.0])).logdet:.3f}")
+        1.099
     """
     fraction = jnp.arange(len(column), dtype=column.real.dtype) / len(column)
     wrapped = (1 - fraction) * column + fraction * jnp.roll(column[::-1], 1).conj()

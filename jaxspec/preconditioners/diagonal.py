@@ -12,7 +12,19 @@ from jaxspec.operators.diagonal import Diagonal
 
 @eqx.filter_jit
 def jacobi(operator: AbstractOperator) -> Preconditioner | None:
-    """W = |diag A|^−½, with 1 in place of a zero."""
+    """W = |diag A|^−½, with 1 in place of a zero.
+
+    Args:
+        operator: a square operator.
+
+    Returns:
+        The preconditioner, or None if the diagonal is not known.
+
+    Example:
+        >>> A = js.operators.Diagonal([1, 4])
+        >>> print(f"{js.operators.jacobi(A).logdet:.3f}")
+        1.386
+    """
     diagonal = operator.diagonal()
     if diagonal is None:
         return None

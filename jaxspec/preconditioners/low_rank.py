@@ -21,6 +21,18 @@ def nystrom(operator: AbstractOperator, key: Array) -> Preconditioner | None:
     The first term is Nyström's approximation, from two wide products. What it leaves of A is a
     Schur complement on the complement of Q, whose mean eigenvalue is τ. Unless a few eigenvalues
     dominate tr A², the work is skipped and the result is Jacobi scaling.
+
+    Args:
+        operator: a positive definite operator.
+        key: draws the basis.
+
+    Returns:
+        The preconditioner. Under 32 rows it is that of `jacobi`, which may be None.
+
+    Example:
+        >>> A = js.operators.Diagonal([1, 4])
+        >>> print(f"{js.operators.nystrom(A, key).logdet:.3f}")
+        1.386
     """
     if _rank(operator.shape[0]) < 4:
         return jacobi(operator)

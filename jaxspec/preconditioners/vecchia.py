@@ -33,6 +33,18 @@ def vecchia(operator: AbstractOperator, key: Array) -> Preconditioner | None:
     sparse inverse factor of what remains, on each row's most correlated predecessors in a shuffled
     order. The cost is that of one or two wide products. Unless the eigenvalues vary enough to repay
     it, the work is skipped and the result is Jacobi scaling.
+
+    Args:
+        operator: a positive definite operator that has `entries_at`.
+        key: not used, since the shuffle is fixed.
+
+    Returns:
+        The preconditioner. Under 32 rows it is that of `jacobi`.
+
+    Example:
+        >>> A = js.operators.Diagonal([1, 4])
+        >>> print(f"{js.operators.vecchia(A, key).logdet:.3f}")
+        1.386
     """
     if _rank(operator.shape[0]) < 4:
         return jacobi(operator)
@@ -71,7 +83,9 @@ def _factor(A: AbstractOperator, diagonal: Array, sample: Array) -> Factor:
     is_local = Residual(A, diagonal, rough / scaling[:, None], order).is_local(shift / scaling**2)
     # A local residual hides the noise, so the shift is too large and may leave it indefinite.
     low_rank = lax.cond(
-        is_local, lambda: nystrom(0.75 * shift), lambda: _refined(Rescaled(A, scaling), rough, shift)
+        is_local,
+        lambda: nystrom(0.75 * shift),
+        lambda: _refined(Rescaled(A, scaling), rough, shift),
     )
     low_rank /= scaling[:, None]
     sparse = Residual(A, diagonal, low_rank, order).inverse_factor(jnp.where(is_local, 0, _DAMPING))
@@ -116,6 +130,6 @@ def _refined(A: AbstractOperator, rough: Array, shift: Array) -> Array:
 def _inverse_root(factor: Array) -> tuple[Array, Array]:
     """The parts of M = I − U (L + I)⁻ᴴ L⁻¹ Uᴴ for LLᴴ = I + UᴴU, so that MᴴM = (I + UUᴴ)⁻¹."""
     identity = np.eye(factor.shape[1], dtype=factor.dtype)
-    root = cholesky(identity + matmul(factor.T.conj(), factor))
+    root = cholesky(matmul(factor.T.conj(), factor) + identity)
     left, right = lower_inverse(-root - identity), lower_inverse(root)
     return (matmul(factor, left.T.conj()), matmul(factor, right.T.conj()))

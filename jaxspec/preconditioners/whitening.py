@@ -16,7 +16,7 @@ from jaxspec.operators.base import AbstractOperator
 from jaxspec.preconditioners.diagonal import unit_scaling
 
 # Up to this many terms stay in a CPU's cache, so a product needs no loop over the slots.
-_MOST_TERMS = 2**21
+_MOST_TERMS = 2**18
 
 
 def look_up(operator: AbstractOperator, rows: Array, cols: Array) -> Array:

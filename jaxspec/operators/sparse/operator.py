@@ -27,6 +27,14 @@ class Sparse(AbstractSparse):
     `matrix` is a SciPy sparse matrix or array, a BCOO or BCSR array with concrete indices, or a
     concrete dense array. Repeated entries are summed and stored zeros are kept. `values` holds the
     nonzeros in canonical CSR order: by row, then by column.
+
+    Args:
+        matrix: the matrix, whose arrays are copied.
+
+    Example:
+        >>> A = js.operators.Sparse(np.array([[2, 1], [0, 3]]))
+        >>> A.with_values(2 * A.values).to_dense().tolist()
+        [[4.0, 2.0], [0.0, 6.0]]
     """
 
     def __init__(self, matrix: Any) -> None:
