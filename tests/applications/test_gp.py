@@ -53,6 +53,23 @@ def test_matern_is_the_bessel_formula(nu):
     np.testing.assert_allclose([*at_zero.lengthscale, at_zero.variance], [0, 0, 1], atol=1e-12)
 
 
+@pytest.mark.parametrize("nu", [1.5, 2.5, 4.5])
+def test_matern_has_its_derivatives_at_coincident_points(nu):
+    """They are the moments of its spectral density, which is Student's t."""
+    derivative, points = (lambda x: gp.Matern(nu)(x, 0.0)), np.array([0, 1e-30, 1e-12], np.float32)
+    for order in range(1, min(int(2 * nu), 7)):
+        derivative = jax.jacfwd(derivative)
+        expected = (1j**order).real * scipy.stats.t(2 * nu).moment(order)
+        with jax.enable_x64(False):
+            found = jax.jit(jax.vmap(derivative))(points)
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-8)
+
+
+def test_the_curvature_of_a_mean_at_a_training_point():
+    mean = gp.condition(gp.Matern(2.5), [0, 3], [1, 0], 0.1).mean
+    assert jax.jit(jax.grad(jax.grad(lambda x: mean(x)[0])))(0.0) == pytest.approx(-1.5179, 1e-4)
+
+
 def test_sums_and_products_take_numbers_and_functions():
     kernel = 2 * gp.RBF(0.5) * gp.Custom(lambda a, b, c: c + a @ b, c=3) + (lambda a, b: a @ b) + 1
     np.testing.assert_allclose(kernel(np.ones(1), np.full(1, 2.0)), 10 * np.exp(-2) + 3)
@@ -124,13 +141,13 @@ def test_the_posterior_is_the_dense_one(series, monkeypatch):
     assert_distributed(posterior.sample(at, KEY, 400))
 
 
-def test_interpolation_is_accurate_or_warns(series):
+def test_interpolation_is_accurate_or_refused(series):
     x, y = series[0] + np.random.default_rng(0).uniform(size=300), series[1]
     mean, _ = dense_posterior(gp.RBF(12.0), x, y, 0.05, x[:5] + 0.3)
     posterior = gp.condition(gp.RBF(12.0), x, y, 0.05, grid=1)
     np.testing.assert_allclose(posterior.mean(x[:5] + 0.3), mean, atol=1e-4)
-    with pytest.warns(UserWarning, match="finer"):
-        gp.condition(gp.RBF(0.4), x, y, 0.05, grid=1)
+    with pytest.raises(js.Refusal, match="finer"):
+        gp.covariance(gp.RBF(0.4), x, 0.05, grid=1)
 
 
 def test_fit_finds_the_optimum_at_any_scale_in_float32(series):
@@ -187,6 +204,60 @@ def test_a_start_that_round_off_refuses_gets_more_noise(series, monkeypatch):
     np.testing.assert_allclose(fitted.noise, usual.noise, rtol=0.05)
 
 
+def test_unix_times_are_right_or_refused_with_any_kernel(series):
+    times, y = 1_700_000_003 + 7 * series[0], series[1]
+
+    def custom(a, b):
+        return jnp.exp(-jnp.sum((a - b) ** 2) / (2 * 84**2))
+
+    expected = gram(gp.RBF(84.0), times) + 0.05 * np.eye(300)
+    with jax.enable_x64(False):
+        traced = jax.jit(lambda x: gp.covariance(gp.RBF(84.0), x, 0.05).to_dense())(times)
+        on_grid = jax.jit(lambda: gp.covariance(custom, times, 0.05, grid=7).to_dense())()
+        for kernel in (custom, gp.RBF(1e6, 1e3) + custom):
+            with pytest.raises(js.Refusal, match="moves the points"):
+                gp.covariance(kernel, times, 0.05)
+        with pytest.raises(js.Refusal, match="moves the points"):
+            gp.log_likelihood(custom, times, y, 0.05, method=js.Exact())
+        with pytest.raises(js.Refusal, match="moves the points"):
+            gp.covariance(gp.RBF(84.0), np.append(times, 0), 0.05)
+    np.testing.assert_allclose([traced, on_grid], [expected, expected], atol=1e-5)
+
+
+def test_the_three_calls_agree_on_the_mean_and_leave_masked_rows_out(series):
+    x, y = series[0], series[1] + 10
+    hidden = np.ma.masked_equal([*x, 5, -999], -999), np.ma.masked_equal([*y, -999, 0], -999)
+    with jax.enable_x64(False):
+        fitted = gp.fit(gp.RBF(), *hidden, key=KEY)
+        parameters = fitted.kernel, *hidden, fitted.noise
+        again = gp.condition(*parameters)
+        value = gp.log_likelihood(*parameters, method=js.Exact())
+        means = [each.mean([5, 900]) for each in (fitted, again)]
+    expected = dense_posterior(fitted.kernel, x, y - y.mean(), fitted.noise, [5, 900])[0] + y.mean()
+    np.testing.assert_allclose(means, [expected, expected], rtol=1e-4)
+    matrix = gram(fitted.kernel, x) + fitted.noise * np.eye(300)
+    exact = scipy.stats.multivariate_normal.logpdf(y - y.mean(), cov=matrix)
+    assert value == pytest.approx(exact, abs=0.01)
+
+
+@pytest.mark.parametrize("grid", [None, 25], ids=["scattered", "interpolated"])
+def test_a_posterior_is_restored_into_a_template_of_the_same_shape(tmp_path, grid):
+    x, other = np.random.default_rng(0).uniform(0, 500, (2, 12, 1))
+    x[:2, 0] = other[:2, 0] = 0, 510
+    x, y, path = x + 4_512_345.678, np.sin(x[:, 0] / 99), tmp_path / "posterior.eqx"
+    expected, _ = dense_posterior(gp.RBF(99.0), x, y, 0.1, x + 3)
+    with jax.enable_x64(False):
+        eqx.tree_serialise_leaves(path, gp.condition(gp.RBF(99.0), x, y, 0.1, grid=grid, mean=0))
+        template = gp.condition(gp.RBF(200.0), other, 0 * y, 1.0, grid=grid)
+        restored = eqx.tree_deserialise_leaves(path, template)
+        found = restored.mean(x + 3), jax.jit(lambda posterior: posterior.mean(x + 3))(restored)
+        if grid:
+            wider = gp.condition(gp.RBF(200.0), 2 * other, y, 1.0, grid=grid)
+            with pytest.raises(RuntimeError, match="shape"):
+                eqx.tree_deserialise_leaves(path, wider)
+    np.testing.assert_allclose(found, [expected, expected], atol=1e-3 if grid else 1e-5)
+
+
 class Linear(eqx.Module):
     weights: jax.Array
 
@@ -217,6 +288,9 @@ MISTAKES = {
     "wider spacing": lambda: gp.condition(gp.RBF(), X, Y, 0.1, grid=1e-9),
     "stationary": lambda: gp.condition(lambda a, b: a @ b, X, Y, 0.1, grid=1),
     "Close over": lambda: jax.jit(lambda x: gp.condition(gp.RBF(), x, Y, 0.1, grid=1))(X),
+    "limit is 1,000,000 points": lambda: gp.covariance(gp.RBF(), np.zeros(10**6 + 1), 0.1),
+    "too large": lambda: gp.fit(gp.RBF(), np.broadcast_to(1.0, 10**12), Y),
+    "x has masked entries": lambda: gp.covariance(gp.RBF(), np.ma.masked_equal(X, 1), 0.1),
     "at least one point": lambda: gp.fit(gp.RBF(), [], [], key=KEY),
     "pass one key": lambda: gp.log_likelihood(gp.RBF(), X, Y, 0.1),
 }

@@ -15,16 +15,17 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec._jax.errors import Refusal
-from jaxspec.applications.gp import inputs, objective, start
+from jaxspec.applications.gp import objective, start
 from jaxspec.applications.gp.layouts import Scattered
-from jaxspec.applications.gp.likelihood import Model, pose
+from jaxspec.applications.gp.model import Model, as_model
 from jaxspec.applications.gp.objective import Failure, Point
-from jaxspec.applications.gp.posterior import Posterior, posterior_of
+from jaxspec.applications.gp.posterior import Posterior
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.probes import positive_integer
 from jaxspec.verbs.calling import method_and_key
 
+# The curvature takes one column of a block solve for each parameter.
 MAX_PARAMETERS = 256
 # The longest step in the logarithm of any parameter.
 _RADIUS = 1.5
@@ -54,17 +55,25 @@ def fit(
 
     Args:
         kernel: The form of the kernel, and a starting point. See `log_likelihood` for `x`, `y`,
-            `key` and `grid`.
+            `key`, `grid` and `mean`.
         noise: A starting noise variance.
         steps: The most steps to take.
-        mean: The prior mean. The default is 0, or the mean of y if that exceeds its spread.
         guess: Whether to start from values read off the data, if they fit better than those given.
         method: The default is `Chebyshev`, with from 64 probes for small data to 4 for large grids.
+
+    Returns:
+        The posterior, whose `kernel` and `noise` are those found.
+
+    Example:
+        >>> from jaxspec.applications import gp
+        >>> x = np.arange(8.0)
+        >>> posterior = gp.fit(gp.RBF(), x, np.sin(x) + (-1) ** x / 9, method=js.Exact())
+        >>> bool(posterior.losses[-1] < posterior.losses[0])
+        True
     """
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((kernel, x, y, key))):
         raise TypeError("`fit` cannot be traced. Under jit, use `minimize` on `log_likelihood`.")
-    mean = _default_mean(y) if mean is None else mean
-    model, frame, _ = pose(kernel, x, y, 1.0 if noise is None else noise, grid, mean)
+    model, _ = as_model(kernel, x, y, 1.0 if noise is None else noise, grid, mean)
     steps, size = positive_integer(steps, "steps"), len(model.residuals)
     count = objective.count(model)
     if count > MAX_PARAMETERS:
@@ -83,6 +92,7 @@ def fit(
         starts = [_pilot(starts, method, key, steps)]
 
     model, point, losses, trouble, reserve = _descend(starts, method, key, steps)
+    weights = model.undistorted(point.weights)
     if point.headroom < reserve + np.log(1.5) and model.noise.dtype == np.float32:
         trouble = (
             f"The noise variance stopped at {model.noise:.2g}, the least that float32 allows "
@@ -90,13 +100,7 @@ def fit(
         )
     if trouble:
         warnings.warn(trouble, stacklevel=2)
-    return posterior_of(model, frame, point.weights, mean, jnp.asarray(np.array(losses) / size))
-
-
-def _default_mean(y: ArrayLike) -> float:
-    """A kernel can absorb a small offset, but one far beyond the spread ruins its conditioning."""
-    targets = inputs.as_numbers(y, "y").astype(np.float64)
-    return targets.mean() if targets.size and abs(targets.mean()) > targets.std() > 0 else 0.0
+    return Posterior(model, weights, jnp.asarray(np.array(losses) / size))
 
 
 def _pilot(starts: list[Model], method: AbstractMethod | None, key: Any, steps: int) -> Model:
@@ -124,7 +128,7 @@ class _Descent(NamedTuple):
 def _descend(
     starts: list[Model], given: AbstractMethod | None, key: Any, steps: int, reserve: float = 0.0
 ) -> _Descent:
-    """A trust-region method, from the best of the starts. Every trial uses the same probes.
+    """A trust-region method, from the best of the starts. Every step uses the same probes.
 
     It keeps a headroom of `reserve`, or of more if the start needed that.
     """
@@ -147,16 +151,16 @@ def _descend(
             trouble = f"The fit had not converged in {steps} steps."
             return _Descent(model, point, losses, trouble, reserve)
         candidate = objective.moved(model, step.astype(model.noise.dtype))
-        trial = objective.evaluate(candidate, method, key)
-        if isinstance(trial, Failure):
-            fall, trouble = -np.inf, f"The fit stopped short of the optimum. {trial.cause}"
+        proposed = objective.evaluate(candidate, method, key)
+        if isinstance(proposed, Failure):
+            fall, trouble = -np.inf, f"The fit stopped short of the optimum. {proposed.cause}"
         else:
-            fall = point.loss - trial.loss
+            fall = point.loss - proposed.loss
             # A small change is lost in the noise of the values, but the gradients also measure it.
             if abs(fall) < 0.05 * size**0.5:
-                fall = -step @ (point.gradient + trial.gradient) / 2
+                fall = -step @ (point.gradient + proposed.gradient) / 2
             if fall > 0:
-                model, point = candidate, trial
+                model, point = candidate, proposed
         if fall < gain / 4:
             radius = abs(step).max() / 3
         elif fall > gain / 2:

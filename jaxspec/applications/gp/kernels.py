@@ -1,7 +1,6 @@
 """Covariance functions k(x, x′) of two points, each a vector of coordinates."""
 
 import abc
-import math
 import numbers
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -14,6 +13,7 @@ from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
 
+from jaxspec.applications.gp import matern
 from jaxspec.arrays import floating
 
 
@@ -27,7 +27,15 @@ class Guess(NamedTuple):
 
 
 class AbstractKernel(eqx.Module):
-    """A kernel that can be added and multiplied. `fit` trains its arrays, and keeps their signs."""
+    """A kernel that can be added and multiplied. `fit` trains its arrays, and keeps their signs.
+
+    A subclass defines `__call__`. In a sum or a product, a number is a constant kernel.
+
+    Example:
+        >>> from jaxspec.applications import gp
+        >>> gp.RBF(3.0) + 2
+        (RBF(lengthscale=3, variance=1) + 2)
+    """
 
     @abc.abstractmethod
     def __call__(self, left: Array, right: Array) -> Array:
@@ -104,7 +112,17 @@ class _Radial(AbstractKernel):
 
 
 class RBF(_Radial):
-    """variance · exp(−r²/2), with r = ‖(x − x′) / lengthscale‖. One length for each axis is ARD."""
+    """variance · exp(−r²/2), with r = ‖(x − x′) / lengthscale‖.
+
+    Args:
+        lengthscale: A positive number, or one for each coordinate (ARD).
+        variance: The value at r = 0.
+
+    Example:
+        >>> from jaxspec.applications import gp
+        >>> print(f"{gp.RBF(2.0)(0.0, 2.0):.4f}")
+        0.6065
+    """
 
     def correlation(self, square: Array) -> Array:
         return jnp.exp(-square / 2)
@@ -115,9 +133,19 @@ class RBF(_Radial):
 
 
 class Matern(_Radial):
-    """Matérn's kernel of smoothness `nu` = 0.5, 1.5, 2.5, …. A vector of length scales is ARD.
+    """variance · 2¹⁻ᵛ s^ν K_ν(s) / Γ(ν), with s = √(2ν) ‖(x − x′) / lengthscale‖.
 
-    For ν = p + ½ and s = √(2ν) r, it is variance · e⁻ˢ Σ_{i≤p} C(p, i) (2s)ⁱ (2p − i)! / (2p)!.
+    Its derivatives in x of order below 2ν exist, and are right, where x = x′ too.
+
+    Args:
+        nu: The smoothness ν: 0.5, 1.5, 2.5, 3.5 or 4.5.
+        lengthscale: A positive number, or one for each coordinate (ARD).
+        variance: The value at r = 0.
+
+    Example:
+        >>> from jaxspec.applications import gp
+        >>> print(f"{gp.Matern(0.5)(0.0, 1.0):.4f}")
+        0.3679
     """
 
     nu: float = eqx.field(static=True)
@@ -131,21 +159,25 @@ class Matern(_Radial):
         self.nu = float(nu)
 
     def correlation(self, square: Array) -> Array:
-        # The root has no derivative at 0, and the polynomial must not overflow far away.
-        order, tiny = int(self.nu), jnp.finfo(square.dtype).eps ** 2
-        s = jnp.sqrt(2 * self.nu * square + tiny)
-        s = jnp.where(s > 1e4, 1e4, s)
-        terms = (
-            math.comb(order, i) * 2**i / math.perm(2 * order, i) * s**i for i in range(order + 1)
-        )
-        return sum(terms) * jnp.exp(-s)
+        return matern.correlation(self.nu, square)
 
     def _arguments(self) -> str:
         return f"nu={self.nu}, {super()._arguments()}"
 
 
 class Custom(AbstractKernel):
-    """`function(x, x′, **parameters)`, whose positive `parameters` are trained by `fit`."""
+    """`function(x, x′, **parameters)`, whose positive `parameters` are trained by `fit`.
+
+    Args:
+        function: A positive semidefinite function of two vectors of coordinates, written with JAX.
+        **parameters: Its positive arguments, as numbers or arrays.
+
+    Example:
+        >>> from jaxspec.applications import gp
+        >>> linear = gp.Custom(lambda a, b, scale: scale * a @ b, scale=2.0)
+        >>> print(linear(jnp.ones(3), jnp.ones(3)))
+        6.0
+    """
 
     function: Callable[..., Array] = eqx.field(static=True)
     parameters: dict[str, Array]

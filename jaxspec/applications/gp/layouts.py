@@ -1,7 +1,6 @@
 """Where the data lie, and the operator that a kernel makes of it."""
 
 import abc
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,21 +9,24 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.sparse
 from jax import Array
 from jax.core import Tracer
 from jax.flatten_util import ravel_pytree
 
 from jaxspec import operators
 from jaxspec._jax.derivatives import constant
+from jaxspec.applications.gp.interpolation import Interpolation, cubic_weights, stencil
 from jaxspec.applications.gp.kernels import AbstractKernel
 from jaxspec.arrays import matmul
 from jaxspec.operators import AbstractOperator, Preconditioner, tiles
 from jaxspec.preconditioners.neighbors import earlier_neighbors, whitened_by_neighbors
 
-Order = np.ndarray | slice
+type Order = np.ndarray | slice
 
+# One vector on the padded grid then takes about a gigabyte.
 MAX_NODES = 2**25
+# One product then takes 10¹² kernel values, and a solve takes days on a CPU.
+MAX_SCATTERED = 10**6
 # A Kronecker product's factors are dense, and its exact preconditioner diagonalizes them.
 _LONGEST_FACTOR = 2048
 
@@ -116,11 +118,17 @@ class Grid(AbstractLayout):
     """Points on the nodes of a regular grid, for a stationary kernel."""
 
     spacing: Array
-    sizes: tuple[int, ...] = eqx.field(static=True)
+    steps: tuple[Array, ...]
+    """0, 1, 2, … along each axis. As arrays, they keep a checkpoint from fitting another grid."""
     nodes: Array | None
     """The node of each point, or `None` if they fill the grid once."""
     windows: Array | None
     """Each point's neighbors, where the operator has no good preconditioner of its own."""
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The number of nodes along each axis."""
+        return tuple(map(len, self.steps))
 
     def signal(self, kernel: AbstractKernel) -> AbstractOperator:
         whole = self.on_nodes(kernel)
@@ -134,8 +142,7 @@ class Grid(AbstractLayout):
 
         def along(axis: int) -> AbstractOperator:
             offsets = jnp.zeros((self.sizes[axis], len(self.sizes)), self.spacing.dtype)
-            steps = jnp.arange(self.sizes[axis], dtype=self.spacing.dtype)
-            return operators.Toeplitz(jax.vmap(entry)(offsets.at[:, axis].set(steps)))
+            return operators.Toeplitz(jax.vmap(entry)(offsets.at[:, axis].set(self.steps[axis])))
 
         if len(self.sizes) == 1:
             return along(0)
@@ -176,9 +183,9 @@ class Grid(AbstractLayout):
 
 
 class Interpolated(Grid):
-    """Points off the nodes, where f is interpolated by cubics (Wilson and Nickisch, 2015)."""
+    """Points off the nodes, where f is interpolated by cubics."""
 
-    weights: AbstractOperator
+    weights: Interpolation
     corner: Array
 
     def signal(self, kernel: AbstractKernel) -> AbstractOperator:
@@ -194,25 +201,28 @@ class Interpolated(Grid):
         return bool(np.prod(np.ptp(self._places(others), axis=0) + 5) <= MAX_NODES)
 
     def _own_places(self) -> np.ndarray:
-        return (np.asarray(self.points, np.float64) - np.asarray(self.corner)) / np.asarray(
-            self.spacing
-        )
+        offsets = np.asarray(self.points, np.float64) - np.asarray(self.corner)
+        return offsets / np.asarray(self.spacing)
 
     def lost_variance(self, kernel: AbstractKernel) -> Array:
-        places, weights = _stencils(np.full((1, len(self.sizes)), 1.5))
-        sites = np.vstack([places[0], np.full(len(self.sizes), 1.5)])
-        errors = jnp.asarray(np.append(weights[0], -1), self.spacing.dtype)
+        middle = np.full((1, len(self.sizes)), 0.5)
+        sites = np.vstack([stencil(len(self.sizes)), 1 + middle])
+        errors = jnp.asarray(np.append(cubic_weights(middle), -1), self.spacing.dtype)
         sites = jnp.asarray(sites, errors.dtype) * self.spacing[None, :]
         matrix = jax.vmap(jax.vmap(kernel, (None, 0)), (0, None))(sites, sites)
         return jnp.sum(errors[:, None] * matrix * errors[None, :])
 
 
 def as_layout(
-    kernel: AbstractKernel, points: Any, grid: Any, dtype: np.dtype, origin: np.ndarray
+    kernel: AbstractKernel, points: Any, centered: Array, grid: Any
 ) -> tuple[AbstractLayout, Order]:
-    """The layout of `points` − `origin`, and the order in which its rows take them."""
-    centered = jnp.asarray(points - origin[None, :] if origin.any() else points, dtype)
+    """The layout of `centered`, which is `points` less an origin, and the order of its rows."""
     if grid is None:
+        if len(points) > MAX_SCATTERED:
+            raise ValueError(
+                f"Without `grid` a product costs n², and the limit is {MAX_SCATTERED:,} points, "
+                f"not {len(points):,}. Pass a `grid` spacing, or fewer points."
+            )
         return Scattered(centered), slice(None)
     _require_concrete(points, grid)
     spacing, dimension = np.asarray(grid, np.float64), points.shape[1]
@@ -222,7 +232,7 @@ def as_layout(
         )
     if dimension > 3:
         raise ValueError(f"A grid has up to three dimensions, not {dimension}. Leave `grid` out.")
-    _require_stationary(kernel, points, dtype)
+    _require_stationary(kernel, points, centered.dtype)
     spacing = np.broadcast_to(spacing, dimension)
     rounding = 2 * np.finfo(points.dtype).eps * abs(points).max(axis=0) / spacing
     places = _snapped((points.astype(np.float64) - points.min(axis=0)) / spacing, rounding)
@@ -232,7 +242,7 @@ def as_layout(
         has_own = is_line or (is_full and _factors(kernel, sizes))
         return None if has_own else jnp.asarray(earlier_neighbors(places))
 
-    return _on_grid(centered, jnp.asarray(spacing, dtype), places, windows)
+    return _on_grid(centered, jnp.asarray(spacing, centered.dtype), places, windows)
 
 
 def _on_grid(
@@ -246,18 +256,21 @@ def _on_grid(
         nodes = np.asarray(np.ravel_multi_index(tuple(places.astype(np.int64).T), sizes), np.int32)
         is_full = len(nodes) == math.prod(sizes) and bool(np.all(np.diff(nodes) == 1))
         chosen = None if is_full else jnp.asarray(nodes)
-        return Grid(points, spacing, sizes, chosen, windows(places, sizes, is_full)), order
+        neighbors = windows(places, sizes, is_full)
+        return Grid(points, spacing, _steps(sizes, points.dtype), chosen, neighbors), order
 
-    sizes = _sizes(np.floor(places) + 3)
-    stencils, weights = _stencils(places + 1)
-    columns = np.ravel_multi_index(tuple(np.moveaxis(stencils, -1, 0)), sizes).ravel()
-    starts = np.arange(len(points) + 1) * weights.shape[1]
-    matrix = scipy.sparse.csr_array(
-        (weights.ravel().astype(points.dtype), columns, starts), (len(points), math.prod(sizes))
-    )
+    # The grid starts one node early, so a point's cell is the first node of its stencil.
+    cells = np.floor(places)
+    sizes = _sizes(cells + 3)
+    first = jnp.asarray(np.ravel_multi_index(tuple(cells.astype(np.int64).T), sizes), jnp.int32)
+    weights = Interpolation(first, jnp.asarray(cubic_weights(places - cells), points.dtype), sizes)
     corner = points[0] - jnp.asarray(places[0] + 1, points.dtype) * spacing
-    rest = windows(places, sizes, False), operators.Sparse(matrix), corner
-    return Interpolated(points, spacing, sizes, None, *rest), order
+    steps, neighbors = _steps(sizes, points.dtype), windows(places, sizes, False)
+    return Interpolated(points, spacing, steps, None, neighbors, weights, corner), order
+
+
+def _steps(sizes: tuple[int, ...], dtype: np.dtype) -> tuple[Array, ...]:
+    return tuple(jnp.asarray(np.arange(size), dtype) for size in sizes)
 
 
 def _snapped(places: np.ndarray, rounding: np.ndarray) -> np.ndarray:
@@ -287,24 +300,6 @@ def _sizes(places: np.ndarray) -> tuple[int, ...]:
             f"{MAX_NODES:,}. Use a wider spacing, or leave `grid` out."
         )
     return sizes
-
-
-def _stencils(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The 4ᵈ nodes around each point, of shape (n, 4ᵈ, d), and Lagrange's cubic weights."""
-    cells = np.floor(places)
-    t, dimension = places - cells, places.shape[1]
-    cubics = np.stack(
-        [
-            -t * (t - 1) * (t - 2) / 6,
-            (t + 1) * (t - 1) * (t - 2) / 2,
-            -(t + 1) * t * (t - 2) / 2,
-            (t + 1) * t * (t - 1) / 6,
-        ],
-        axis=-1,
-    )
-    offsets = np.indices((4,) * dimension, np.int32).reshape(dimension, -1).T
-    weights = functools.reduce(np.multiply, (cubics[:, a, offsets[:, a]] for a in range(dimension)))
-    return cells.astype(np.int32)[:, None, :] + offsets - 1, weights
 
 
 def _factors(kernel: AbstractKernel, sizes: tuple[int, ...]) -> bool:

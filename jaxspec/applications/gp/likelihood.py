@@ -1,81 +1,18 @@
-"""A model with its data, and the marginal likelihood."""
+"""The marginal likelihood, and the covariance of the data."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec._jax.devices import compiled
 from jaxspec.applications.gp import inputs
-from jaxspec.applications.gp.kernels import AbstractKernel, as_kernel, positive
-from jaxspec.applications.gp.layouts import AbstractLayout, as_layout
+from jaxspec.applications.gp.model import Model, as_model
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.operators import AbstractOperator, Submatrix
 from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
 from jaxspec.verbs.gaussian import from_covariance
-
-
-class Model(NamedTuple):
-    """A kernel and a noise variance, with data in the order and the dtype of their layout."""
-
-    kernel: AbstractKernel
-    noise: Array
-    layout: AbstractLayout
-    residuals: Array
-    """y − mean."""
-
-    def covariance(self, key: Array) -> AbstractOperator:
-        """K + noise · I, with its preconditioner."""
-        # Without the barrier, XLA spends long folding the data that a jitted caller closes over.
-        layout = jax.lax.optimization_barrier(self.layout)
-        return layout.covariance(self.kernel, self.noise, jax.random.fold_in(key, 4))
-
-
-class Frame(NamedTuple):
-    """How the user's coordinates became the layout's."""
-
-    origin: tuple[float, ...]
-    """Subtracted on the host, so that float32 keeps the differences of large coordinates."""
-    grid: tuple[float, ...] | None
-
-    def points(self, x: Any) -> Any:
-        """`x` in the layout's coordinates, of shape (m, d)."""
-        points, dimension = inputs.as_points(x), len(self.origin)
-        if np.ndim(x) == 1 and len(points) == dimension > 1:
-            points = points.T
-        if points.shape[1] != dimension:
-            raise ValueError(
-                f"The data have {dimension} coordinates, so x must have shape (m, {dimension}), "
-                f"not {np.shape(x)}."
-            )
-        return points - np.array([self.origin]) if any(self.origin) else points
-
-
-def pose(
-    kernel: Any, x: Any, y: Any, noise: Any, grid: Any, mean: Any
-) -> tuple[Model, Frame, np.ndarray | slice]:
-    """The checked model, its coordinates, and the order of its rows."""
-    kernel, points, dtype = as_kernel(kernel), inputs.as_points(x), inputs.working_dtype(x, y)
-    if not len(points):
-        raise ValueError("A Gaussian process needs at least one point.")
-    targets, mean = inputs.as_targets(y, len(points)), inputs.as_numbers(mean, "mean")
-    if mean.ndim:
-        raise ValueError(f"`mean` is a scalar, not shape {mean.shape}. Subtract a trend from y.")
-    kernel = jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, kernel)
-
-    origin = np.zeros(points.shape[1])
-    if kernel.is_stationary and not isinstance(points, Tracer):
-        origin = np.clip(origin, points.min(axis=0), points.max(axis=0))
-    layout, order = as_layout(kernel, points, grid, dtype, origin)
-    residuals = jnp.asarray((targets - mean)[order], dtype)
-    model = Model(kernel, positive(noise, "noise").astype(dtype), layout, residuals)
-    spacing = None if grid is None else tuple(np.broadcast_to(grid, origin.shape).tolist())
-    return model, Frame(tuple(origin.tolist()), spacing), order
 
 
 def log_likelihood(
@@ -86,7 +23,7 @@ def log_likelihood(
     *,
     key: Array | None = None,
     grid: ArrayLike | None = None,
-    mean: ArrayLike = 0.0,
+    mean: ArrayLike | None = None,
     method: AbstractMethod = DEFAULT_METHOD,
     throw: bool = True,
 ) -> Array:
@@ -95,15 +32,28 @@ def log_likelihood(
     Args:
         kernel: A kernel, or any function of two points, each a vector of d coordinates.
         x: The points, of shape (n,) or (n, d), in any order and with any repeats.
-        y: The n targets.
+        y: The n targets. A row that is masked in x or y is left out.
         noise: The variance of the noise.
-        key: As for `gaussian_logpdf`, like `method` and `throw`.
+        key: Draws the probes.
         grid: The spacing of a regular grid in up to three dimensions, for products in O(n log n).
             It may have gaps. If some points are off it, f is interpolated.
-        mean: The prior mean, a constant.
+        mean: The prior mean, a constant. The default is 0, or the mean of y if that exceeds its
+            standard deviation.
+        method: How the determinant and the solve are computed.
+        throw: Whether a refusal raises. Otherwise the result is NaN.
+
+    Returns:
+        A scalar.
+
+    Example:
+        >>> from jaxspec.applications import gp
+        >>> value = gp.log_likelihood(gp.RBF(), [0, 3], [1, 0], 0.1, method=js.Exact())
+        >>> print(f"{value:.3f}")
+        -2.388
     """
-    model, *_ = pose(kernel, x, y, noise, grid, mean)
-    return delivered(*_log_likelihood(model, *method_and_key(method, key)), throw)
+    model, _ = as_model(kernel, x, y, noise, grid, mean)
+    value, status = _log_likelihood(model, *method_and_key(method, key))
+    return delivered(model.undistorted(value, throw), status, throw)
 
 
 @compiled
@@ -114,9 +64,22 @@ def _log_likelihood(model: Model, method: AbstractMethod, key: Array) -> tuple[A
 def covariance(
     kernel: Any, x: ArrayLike, noise: ArrayLike, *, grid: ArrayLike | None = None
 ) -> AbstractOperator:
-    """K + noise · I as an operator for the verbs, with its rows in the order of x."""
-    model, _, order = pose(kernel, x, np.zeros(len(inputs.as_points(x)), int), noise, grid, 0.0)
+    """K + noise · I, where K_ij = k(x_i, x_j).
+
+    Args:
+        kernel: As for `log_likelihood`, like `x`, `noise` and `grid`.
+
+    Returns:
+        An operator for the verbs, with its rows in the order of x.
+
+    Example:
+        >>> from jaxspec.applications import gp
+        >>> gp.covariance(gp.RBF(), [0, 100], 0.5).to_dense().tolist()
+        [[1.5, 0.0], [0.0, 1.5]]
+    """
+    count = len(inputs.unmasked(inputs.as_points(x), "x"))
+    model, order = as_model(kernel, x, np.zeros(count, int), noise, grid, 0.0)
     signal = model.layout.signal(model.kernel)
     if isinstance(order, np.ndarray) and np.any(np.diff(order) < 0):
         signal = Submatrix(signal, np.argsort(order))
-    return signal.shift(model.noise)
+    return signal.shift(model.undistorted(model.noise))

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxspec.applications.gp.likelihood import Model
+from jaxspec.applications.gp.model import Model
 from jaxspec.arrays import matmul
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.status import Status

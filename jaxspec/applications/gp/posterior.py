@@ -1,6 +1,5 @@
 """The process given its data: means, variances and samples, with no dense n × n factor."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +12,10 @@ from jax.typing import ArrayLike
 
 from jaxspec import operators
 from jaxspec._jax.devices import compiled
-from jaxspec.applications.gp import layouts
+from jaxspec._jax.memory import require_memory
+from jaxspec.applications.gp import coordinates, inputs, layouts
 from jaxspec.applications.gp.kernels import AbstractKernel
-from jaxspec.applications.gp.likelihood import Frame, Model, pose
+from jaxspec.applications.gp.model import Model, as_model
 from jaxspec.arrays import matmul
 from jaxspec.methods.chebyshev.root import damped_root
 from jaxspec.methods.checks import as_key
@@ -34,15 +34,23 @@ _DIRECT_ENTRIES = 2**28
 
 
 class Posterior(eqx.Module):
-    """The distribution of mean + f(x) given the data. Add `noise` for that of a new y."""
+    """The distribution of mean + f(x) given the data. Add `noise` for that of a new y.
+
+    With C = K + noise · I and k = k(data, x), its mean is mean + kᵀC⁻¹(y − mean), and its variance
+    is k(x, x) − kᵀC⁻¹k. It is a pytree, and `fit` and `condition` return it.
+
+    Example:
+        >>> from jaxspec.applications import gp
+        >>> posterior = gp.condition(gp.RBF(), [0, 3], [1, 0], 0.1)
+        >>> print(f"{posterior.mean(0)[0]:.3f} {posterior.variance(0)[0]:.3f}")
+        0.909 0.091
+    """
 
     model: Model
     weights: Array
     """(K + noise · I)⁻¹ (y − mean)."""
-    prior_mean: Array
     losses: Array | None
     """After `fit`: the estimated −log likelihood per point, at the start and after each step."""
-    frame: Frame = eqx.field(static=True)
 
     @property
     def kernel(self) -> AbstractKernel:
@@ -54,9 +62,14 @@ class Posterior(eqx.Module):
         """The variance of the noise."""
         return self.model.noise
 
+    @property
+    def prior_mean(self) -> Array:
+        """The prior's constant mean."""
+        return self.model.mean
+
     def mean(self, x: ArrayLike) -> Array:
         """The posterior mean at each of m points."""
-        points = self.frame.points(x)
+        points = self._points(x)
         if not len(points):
             return jnp.zeros(0, self.weights.dtype)
         if self._is_worth_a_grid(points):
@@ -65,13 +78,16 @@ class Posterior(eqx.Module):
 
     def variance(self, x: ArrayLike) -> Array:
         """The posterior variance at each of m points, never negative. Each costs a solve."""
-        points = self._cast(self.frame.points(x))
+        points = self._cast(self._points(x))
         return _checked(_variance(self.model, points)) if len(points) else points[:, 0]
 
     def sample(self, x: ArrayLike, key: Array, count: int | None = None) -> Array:
         """One joint draw at m points, of shape (m,), or `count` of them, of shape (count, m)."""
-        points, key = self.frame.points(x), as_key(key)
+        points, key = self._points(x), as_key(key)
         draws = 1 if count is None else positive_integer(count, "count")
+        # A solve holds about eight blocks of this size.
+        needed = 8 * self.weights.dtype.itemsize * draws * (len(points) + len(self.weights))
+        require_memory(needed, f"{draws:,} draws at {len(points):,} points", "Take fewer a call.")
         if not len(points):
             errors = jnp.zeros((0, draws), self.weights.dtype)
         elif len(points) <= _DENSE_SAMPLES:
@@ -84,11 +100,15 @@ class Posterior(eqx.Module):
     def __repr__(self) -> str:
         return f"Posterior({self.kernel!r}, noise={self.noise}, {len(self.weights)} points)"
 
+    def _points(self, x: ArrayLike) -> Any:
+        origin = self.model.origin
+        return coordinates.relative(inputs.as_queries(x, origin.shape[1]), origin)[0]
+
     def _cast(self, points: Any) -> Array:
         return jnp.asarray(points, self.weights.dtype)
 
     def _is_worth_a_grid(self, points: Any) -> bool:
-        if self.frame.grid is None or len(points) * len(self.weights) <= _DIRECT_ENTRIES:
+        if len(points) * len(self.weights) <= _DIRECT_ENTRIES:
             return False
         if isinstance(points, Tracer) or isinstance(self.weights, Tracer):
             return False
@@ -107,25 +127,23 @@ def condition(
     noise: ArrayLike,
     *,
     grid: ArrayLike | None = None,
-    mean: ArrayLike = 0.0,
+    mean: ArrayLike | None = None,
 ) -> Posterior:
-    """The posterior for this kernel and noise. The arguments are those of `log_likelihood`."""
-    model, frame, _ = pose(kernel, x, y, noise, grid, mean)
-    return posterior_of(model, frame, _checked(_weights(model)), mean, None)
+    """The posterior for this kernel and noise, from one solve with K + noise · I.
 
+    Args:
+        kernel: As for `log_likelihood`, like all the other arguments.
 
-def posterior_of(
-    model: Model, frame: Frame, weights: Array, mean: ArrayLike, losses: Array | None
-) -> Posterior:
-    """The posterior, with a warning if interpolation has changed the model."""
-    lost = model.layout.lost_variance(model.kernel) / model.noise
-    if not isinstance(lost, Tracer) and lost > 0.1:
-        warnings.warn(
-            f"The points are off the grid, and its spacing is too wide for this kernel: "
-            f"interpolation errs by up to {lost:.2g} times the noise variance. Use a finer `grid`.",
-            stacklevel=3,
-        )
-    return Posterior(model, weights, jnp.asarray(mean, weights.dtype), losses, frame)
+    Returns:
+        The posterior, with `mean`, `variance` and `sample`.
+
+    Example:
+        >>> from jaxspec.applications import gp
+        >>> print(f"{gp.condition(gp.RBF(), [0, 3], [1, 0], 0.1).mean(0)[0]:.3f}")
+        0.909
+    """
+    model, _ = as_model(kernel, x, y, noise, grid, mean)
+    return Posterior(model, _checked(model.undistorted(_weights(model))), None)
 
 
 def _checked(result: Array) -> Array:

@@ -1,0 +1,90 @@
+"""A prior with its data. All that depends on the data is an array, so a checkpoint holds it."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import Tracer
+
+from jaxspec._jax.derivatives import constant
+from jaxspec._jax.errors import checked
+from jaxspec.applications.gp import coordinates, inputs
+from jaxspec.applications.gp.kernels import AbstractKernel, as_kernel, positive
+from jaxspec.applications.gp.layouts import AbstractLayout, Order, as_layout
+from jaxspec.operators import AbstractOperator
+
+# The largest mean square error of interpolation, as a share of the noise variance.
+_INTERPOLATION_ERROR = 0.1
+_DISTORTIONS = (
+    "Rounding x to float32 moves the points too far for this kernel. Use float64 data and "
+    "jax.config.update('jax_enable_x64', True), or subtract a nearby origin from x.",
+    "The points are off the grid, and its spacing is too wide for this kernel: interpolation errs "
+    f"by more than {_INTERPOLATION_ERROR:.0%} of the noise variance. Use a finer `grid`, or none.",
+)
+
+
+class Model(NamedTuple):
+    """A kernel and a noise variance, with data in the order and the dtype of their layout."""
+
+    kernel: AbstractKernel
+    noise: Array
+    layout: AbstractLayout
+    residuals: Array
+    """y − mean."""
+    mean: Array
+    origin: Array
+    """The layout's points are x − origin, as `coordinates` has it."""
+    rounding: Array
+    """How far the dtype has moved them, at most, along each axis."""
+
+    def covariance(self, key: Array) -> AbstractOperator:
+        """K + noise · I, with its preconditioner."""
+        # Without the barrier, XLA spends long folding the data that a jitted caller closes over.
+        layout = jax.lax.optimization_barrier(self.layout)
+        return layout.covariance(self.kernel, self.noise, jax.random.fold_in(key, 4))
+
+    def undistorted(self, value: Array, throw: bool = True) -> Array:
+        """`value`, unless rounding or interpolation has made this a different model."""
+        code = _distortion(constant(self))
+        return checked(value, code, _DISTORTIONS) if throw else value * jnp.where(code, jnp.nan, 1)
+
+
+def as_model(kernel: Any, x: Any, y: Any, noise: Any, grid: Any, mean: Any) -> tuple[Model, Order]:
+    """The checked model, and the order in which it takes the unmasked rows."""
+    kernel, points = as_kernel(kernel), inputs.as_points(x)
+    points, targets = inputs.observed(points, inputs.as_column(y, len(points), "y"))
+    if not len(points):
+        raise ValueError("A Gaussian process needs at least one point.")
+    dtype, mean = inputs.working_dtype(x, y), _prior_mean(mean, targets)
+    kernel = jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, kernel)
+
+    origin = np.zeros((2, points.shape[1]), dtype)
+    if kernel.is_stationary or grid is not None:
+        origin = coordinates.corner(points, dtype)
+    centered, rounding = coordinates.relative(points, origin)
+    layout, order = as_layout(kernel, points, jnp.asarray(centered, dtype), grid)
+    data = (jnp.asarray(each, dtype) for each in ((targets - mean)[order], mean, origin, rounding))
+    return Model(kernel, positive(noise, "noise").astype(dtype), layout, *data), order
+
+
+def _prior_mean(given: Any, targets: Any) -> Any:
+    """A kernel can absorb a small offset, but one far beyond the spread ruins its conditioning."""
+    if given is None:
+        wide = targets.astype(jnp.result_type(float) if isinstance(targets, Tracer) else float)
+        average, spread = wide.mean(), wide.std()
+        return average * ((abs(average) > spread) & (spread > 0))
+    mean = inputs.unmasked(inputs.as_numbers(given, "mean"), "mean")
+    if mean.ndim:
+        raise ValueError(f"`mean` is a scalar, not shape {mean.shape}. Subtract a trend from y.")
+    return mean
+
+
+@eqx.filter_jit
+def _distortion(model: Model) -> Array:
+    kernel, noise, layout = model.kernel, model.noise, model.layout
+    is_coarse = layout.lost_variance(kernel) > _INTERPOLATION_ERROR * noise
+    is_blurred = coordinates.is_blurred(kernel, noise, layout.points, model.rounding)
+    return jnp.where(is_blurred, 1, 2 * is_coarse)
