@@ -16,6 +16,9 @@ from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec import functions
+from jaxspec._jax.derivatives import constant
+from jaxspec._jax.errors import checked
+from jaxspec.arrays import floating
 from jaxspec.methods import exact
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.checks import as_square
@@ -27,11 +30,33 @@ from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
 from jaxspec.verbs.spectrum import spectra
 from jaxspec.verbs.sums import log_trace_exp
 
+__all__ = ["GibbsState", "Thermal", "max_entropy", "pauli_means", "pauli_sum", "thermal"]
+
+# The coefficients of an impossible state would otherwise grow without end.
 _MOST_GAIN = 50
+# A state may miss a mean by this share of the observable's norm, beyond the noise of the probes.
+_MISS, _CHECKS = 0.02, 16
+_UNMET = (
+    "`max_entropy` found no state with these means. If they were measured, pass their `stderr`, "
+    "since noise can rule out every state. Otherwise take more `steps`."
+)
 
 
 def pauli_sum(strings: Iterable[str], coefficients: ArrayLike) -> PauliSum:
-    """Σ_t c_t P_t as an operator, for strings such as "ZZI". Gradients reach the coefficients."""
+    """Σ_t c_t P_t as an operator, for strings such as "ZZI".
+
+    Args:
+        strings: Words in I, X, Y and Z of equal length. The first qubit is the most significant.
+        coefficients: One real number for each. Gradients reach them.
+
+    Returns:
+        A Hermitian operator with 2^qubits rows.
+
+    Example:
+        >>> from jaxspec.applications import quantum
+        >>> quantum.pauli_sum(["Z", "X"], [1.0, 2.0]).to_dense().tolist()
+        [[1.0, 2.0], [2.0, -1.0]]
+    """
     return PauliSum(strings, coefficients)
 
 
@@ -64,6 +89,22 @@ def thermal(
 
     An observable is a Pauli string or a Hermitian matrix. Round-off refuses a β at which
     Z · exp(βE₀) falls to 10 ε times the number of states: low temperatures need float64.
+
+    Args:
+        H: The Hamiltonian.
+        betas: The inverse temperatures.
+        key: Draws the probes.
+        observables: Those whose expectations tr ρO are wanted, for ρ = exp(−βH)/Z.
+        method: How the spectrum is computed.
+        throw: Whether a refusal raises. Otherwise the results are NaN.
+
+    Returns:
+        log Z, the energy, the entropy and the expectations, with their standard errors.
+
+    Example:
+        >>> from jaxspec.applications import quantum
+        >>> print(f"{quantum.thermal(np.diag([1, -1]), 1.0, method=js.Exact()).energy:.3f}")
+        -0.762
     """
     hamiltonian = as_square(H)
     if not isinstance(betas, Tracer) and not (
@@ -84,8 +125,7 @@ def thermal(
 class GibbsState(NamedTuple):
     """The state ρ = exp(−H)/Z, for H = `hamiltonian` = Σ_i `coefficients`[i] · O_i.
 
-    `fit.losses` falls to the entropy of ρ if the means are met. It falls without end if no state
-    has those means.
+    `fit.losses` falls to the entropy of ρ, less χ²/2.
     """
 
     hamiltonian: AbstractOperator
@@ -120,18 +160,37 @@ def max_entropy(
 
     With `stderr` it maximizes the entropy less χ²/2 instead, which suits measured means: their
     noise can rule out every state. Either way it minimizes the convex dual
-    log tr exp(−Σ c_i O_i) + c · means + ½ Σ (stderr_i c_i)², by Adam unless told otherwise.
+    log tr exp(−Σ c_i O_i) + c · means + ½ Σ (stderr_i c_i)². A state that misses a mean
+    by 2% of its observable's norm, beyond what `stderr` and the probes explain, is refused.
+
+    Args:
+        observables: The O_i.
+        means: One real number for each.
+        key: Draws the probes.
+        stderr: The standard errors of the means.
+        steps: The steps of the descent.
+        optimizer: The default is Adam, with a rate that decays to 0.
+        method: How log tr exp is computed.
+
+    Returns:
+        The state, with its Hamiltonian and the history of the descent.
+
+    Example:
+        >>> from jaxspec.applications import quantum
+        >>> state = quantum.max_entropy(["Z"], [0.6], method=js.Exact())
+        >>> print(f"{state.coefficients[0]:.2f}")
+        -0.69
     """
-    observables, means = _listed(observables), jnp.asarray(means)
+    observables, means = _listed(observables), floating(means)
     if means.shape != (len(observables),) or not observables or jnp.iscomplexobj(means):
         raise ValueError(
             f"Give one real mean for each of one or more observables: there are {len(observables)} "
             f"observables, and the means are {means.dtype} of shape {means.shape}."
         )
-    means = means.astype(jnp.result_type(means, jnp.float32) if means.dtype.kind == "f" else float)
-    errors = jnp.broadcast_to(jnp.asarray(0 if stderr is None else stderr, means.dtype), len(means))
-    checked = jnp.isfinite(means).all() & jnp.all(jnp.isfinite(errors) & (errors >= 0))
-    if not isinstance(checked, Tracer) and not checked:
+    errors = jnp.broadcast_to(floating(0 if stderr is None else stderr), len(means))
+    errors = errors.astype(means.dtype)
+    is_valid = jnp.isfinite(means).all() & jnp.all(jnp.isfinite(errors) & (errors >= 0))
+    if not isinstance(is_valid, Tracer) and not is_valid:
         raise ValueError("The means must be finite, and `stderr` finite and not negative.")
     if all(isinstance(each, str) for each in observables):
         family = _Strings(tuple(map(str, observables)))
@@ -145,6 +204,7 @@ def max_entropy(
     start = (jnp.zeros_like(means), jnp.asarray(0.1, means.dtype))
     fit = minimize(dual, start, optimizer, key=key, steps=steps)
     coefficients = dual.coefficients(fit.params)
+    coefficients = checked(coefficients, _misses(*constant((dual, coefficients)), key), (_UNMET,))
     return GibbsState(family(coefficients), coefficients, fit)
 
 
@@ -153,8 +213,20 @@ def pauli_means(
 ) -> tuple[list[str], np.ndarray, np.ndarray]:
     """The Pauli strings that some measurements determine, their means, and the standard errors.
 
-    `frequencies[s]` holds the share of `shots` that gave each outcome in the bases `settings[s]`,
-    such as "XZY". Outcomes are in binary order, first qubit most significant, 0 for +1.
+    Args:
+        settings: The bases of each measurement, such as "XZY".
+        frequencies: For each setting, the share of the shots that gave each outcome. Outcomes are
+            in binary order, first qubit most significant, 0 for +1.
+        shots: How often each setting was measured.
+
+    Returns:
+        The strings, the means and the standard errors, as `max_entropy` takes them.
+
+    Example:
+        >>> from jaxspec.applications import quantum
+        >>> strings, means, _ = quantum.pauli_means(["Z"], [[0.75, 0.25]], 100)
+        >>> strings, means.tolist()
+        (['Z'], [0.5])
     """
     table, qubits = np.asarray(frequencies, float), len(settings[0])
     if table.shape != (len(settings), 2**qubits) or not np.allclose(table.sum(1), 1, atol=1e-4):
@@ -212,9 +284,20 @@ class _Dual(eqx.Module):
         return (1 + jnp.minimum(gain**2, _MOST_GAIN)) * direction / self.sizes
 
     def __call__(self, params: tuple[Array, Array], key: Array) -> Array:
-        c = self.coefficients(params)
+        return self.at(self.coefficients(params), key)
+
+    def at(self, c: Array, key: Array) -> Array:
         log_z = log_trace_exp(self.family(-c), key=key, method=self.method)
         return log_z + jnp.sum(c * self.means + (self.stderr * c) ** 2 / 2)
+
+
+@eqx.filter_jit
+def _misses(dual: _Dual, coefficients: Array, key: Array) -> Array:
+    """Whether the dual's gradient, which is what the state lacks of each mean, is clearly not 0."""
+    keys = jax.random.split(key, _CHECKS)
+    gaps = lax.map(lambda key: jax.grad(dual.at)(coefficients, key), keys)
+    # The last steps of the descent leave about the noise of one draw.
+    return jnp.any(abs(gaps.mean(axis=0)) > _MISS * dual.sizes + 2 * gaps.std(axis=0))
 
 
 def _listed(observables: Any) -> list[Any]:

@@ -72,7 +72,7 @@ def test_max_entropy_recovers_a_state_from_its_frequencies():
     np.testing.assert_allclose(
         means, [np.trace(dense([s], [1]) @ state) for s in measured], 0, 1e-9
     )
-    found = quantum.max_entropy(measured, means, key=KEY, stderr=stderr)
+    found = quantum.max_entropy(measured, means, stderr=stderr, method=js.Exact())
     np.testing.assert_allclose(found.to_dense(), state, atol=1e-4)
     assert found.fit.losses[-1] == pytest.approx(-np.trace(state @ scipy.linalg.logm(state)), 1e-5)
 
@@ -80,6 +80,8 @@ def test_max_entropy_recovers_a_state_from_its_frequencies():
 def test_max_entropy_takes_matrices_in_any_units():
     found = quantum.max_entropy([np.diag([0.0, 1e4])], [2e3], method=js.Exact())
     np.testing.assert_allclose(found.to_dense(), np.diag([0.8, 0.2]), atol=1e-4)
+    with pytest.raises(js.Refusal, match="no state with these means"):
+        quantum.max_entropy([np.diag([0.0, 1e4])], [-2e3], method=js.Exact())
 
 
 @pytest.mark.parametrize(
