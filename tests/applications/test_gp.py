@@ -43,17 +43,20 @@ def series():
     return times, np.sin(times / 9) + np.cos(times / 23) + 0.2 * random.normal(size=300)
 
 
-@pytest.mark.parametrize("nu", [0.5, 1.5, 2.5, 3.5])
+@pytest.mark.parametrize("nu", [0.5, 1, 1.5, 2.5, 3, 3.5])
 def test_matern_is_the_bessel_formula(nu):
     kernel, offset = gp.Matern(nu, [0.5, 2.0], 3.0), np.array([0.3, -1.1])
     s = np.sqrt(2 * nu) * np.linalg.norm(offset / [0.5, 2.0])
     expected = 3 * 2 ** (1 - nu) / scipy.special.gamma(nu) * s**nu * scipy.special.kv(nu, s)
     np.testing.assert_allclose(kernel(offset, 0 * offset), expected, rtol=1e-12)
+    closer = np.linalg.norm(offset / 9 / [0.5, 2.0]) * np.sqrt(2 * nu)
+    ratio = scipy.special.kv(nu, closer) / scipy.special.kv(nu, s) / 9**nu
+    np.testing.assert_allclose(kernel(offset / 9, 0 * offset), expected * ratio, rtol=1e-12)
     at_zero = jax.jit(jax.grad(lambda kernel: kernel(offset, offset)))(kernel)
     np.testing.assert_allclose([*at_zero.lengthscale, at_zero.variance], [0, 0, 1], atol=1e-12)
 
 
-@pytest.mark.parametrize("nu", [1.5, 2.5, 4.5])
+@pytest.mark.parametrize("nu", [1.5, 2, 2.5, 4.5])
 def test_matern_has_its_derivatives_at_coincident_points(nu):
     """They are the moments of its spectral density, which is Student's t."""
     derivative, points = (lambda x: gp.Matern(nu)(x, 0.0)), np.array([0, 1e-30, 1e-12], np.float32)
@@ -76,7 +79,7 @@ def test_sums_and_products_take_numbers_and_functions():
 
 
 def test_a_composite_kernel_shows_its_values():
-    kernel = 2 * (gp.RBF(0.5) + gp.Custom(np.dot, c=[3, 4]))
+    kernel = 2 * sum([gp.RBF(0.5), gp.Custom(np.dot, c=[3, 4])])
     assert repr(kernel) == "(RBF(lengthscale=0.5, variance=1) + Custom(dot, c=[3, 4])) * 2"
 
 
@@ -282,7 +285,7 @@ MISTAKES = {
     "times in a unit": lambda: gp.condition(gp.RBF(), X.astype("datetime64[s]"), Y, 0.1),
     "noise must be positive": lambda: gp.condition(gp.RBF(), X, Y, 0.0),
     "lengthscale must be positive": lambda: gp.RBF(-1.0),
-    "`nu` is": lambda: gp.Matern(1.0),
+    "`nu` is": lambda: gp.Matern(0.7),
     "2 length scales": lambda: gp.condition(gp.RBF([1, 2]), X, Y, 0.1),
     "is the spacing": lambda: gp.condition(gp.RBF(), X, Y, 0.1, grid=X),
     "wider spacing": lambda: gp.condition(gp.RBF(), X, Y, 0.1, grid=1e-9),

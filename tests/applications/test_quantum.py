@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.special
 
 import jaxspec as js
 from jaxspec.applications import quantum
@@ -74,7 +75,8 @@ def test_max_entropy_recovers_a_state_from_its_frequencies():
     )
     found = quantum.max_entropy(measured, means, stderr=stderr, method=js.Exact())
     np.testing.assert_allclose(found.to_dense(), state, atol=1e-4)
-    assert found.fit.losses[-1] == pytest.approx(-np.trace(state @ scipy.linalg.logm(state)), 1e-5)
+    entropy = scipy.special.entr(np.linalg.eigvalsh(state)).sum()
+    assert found.fit.losses[-1] == pytest.approx(entropy, 1e-5)
 
 
 def test_max_entropy_takes_matrices_in_any_units():

@@ -61,7 +61,8 @@ class AbstractKernel(eqx.Module):
         return jax.tree.map(lambda x, y: x if y is None else x * y, self, factors, is_leaf=_is_none)
 
     def __add__(self, other: Any) -> AbstractKernel:
-        return Sum(self, as_kernel(other))
+        # Python's `sum` starts from 0.
+        return self if isinstance(other, int) and other == 0 else Sum(self, as_kernel(other))
 
     def __mul__(self, other: Any) -> AbstractKernel:
         return Product(self, as_kernel(other))
@@ -138,7 +139,7 @@ class Matern(_Radial):
     Its derivatives in x of order below 2ν exist, and are right, where x = x′ too.
 
     Args:
-        nu: The smoothness ν: 0.5, 1.5, 2.5, 3.5 or 4.5.
+        nu: The smoothness ν: 0.5, 1, 1.5, … or 4.5.
         lengthscale: A positive number, or one for each coordinate (ARD).
         variance: The value at r = 0.
 
@@ -153,8 +154,8 @@ class Matern(_Radial):
     def __init__(
         self, nu: float = 1.5, lengthscale: ArrayLike = 1.0, variance: ArrayLike = 1.0
     ) -> None:
-        if not (isinstance(nu, numbers.Real) and 0 < float(nu) < 5 and float(nu) % 1 == 0.5):
-            raise ValueError(f"`nu` is 0.5, 1.5, 2.5, 3.5 or 4.5, not {nu}. For ∞, use RBF.")
+        if not (isinstance(nu, numbers.Real) and 0 < float(nu) < 5 and float(nu) % 0.5 == 0):
+            raise ValueError(f"`nu` is 0.5, 1, 1.5, … or 4.5, not {nu}. For ∞, use RBF.")
         super().__init__(lengthscale, variance)
         self.nu = float(nu)
 
