@@ -261,6 +261,44 @@ def test_a_posterior_is_restored_into_a_template_of_the_same_shape(tmp_path, gri
     np.testing.assert_allclose(found, [expected, expected], atol=1e-3 if grid else 1e-5)
 
 
+def test_known_noise_and_a_trend_are_universal_kriging(series):
+    random, x, at = np.random.default_rng(1), series[0][:60], np.array([7, 150, 900])
+    variances, height = random.uniform(0.02, 0.3, 60), 4e6 + random.normal(size=60)
+    y = np.sin(x / 30) + 2 * (height - 4e6) + 50 + variances**0.5 * random.normal(size=60)
+    H, new = np.column_stack([np.ones(60), height - 4e6]), np.array([[1, 0], [1, 3], [1, -9.0]])
+    squares = (x[:, None] - x[None]) ** 2
+
+    def kriging(logs):
+        C = np.exp(logs[1] - squares / (2 * np.exp(2 * logs[0]))) + np.diag(variances)
+        solved = np.linalg.solve(C, H)
+        beta = np.linalg.solve(H.T @ solved, solved.T @ y)
+        return -scipy.stats.multivariate_normal.logpdf(y - H @ beta, cov=C), C, solved, beta
+
+    options, trend = {"grid": 1, "trend": height}, 4e6 + new[:, 1]
+    fitted = gp.fit(gp.RBF(), x, y, noise=variances, method=js.Exact(), **options)
+    np.testing.assert_array_equal(fitted.noise, variances)
+    logs = np.log([fitted.kernel.lengthscale, fitted.kernel.variance])
+    loss, C, solved, beta = kriging(logs)
+    assert loss < scipy.optimize.minimize(lambda logs: kriging(logs)[0], logs).fun + 0.01
+    found = gp.log_likelihood(fitted.kernel, x, y, variances, method=js.Exact(), **options)
+    assert found == pytest.approx(-loss)
+    np.testing.assert_allclose(
+        gp.covariance(fitted.kernel, x, variances, grid=1).to_dense(), C, 0, 1e-9
+    )
+
+    cross = gram(fitted.kernel, x, at)
+    weights, rest = np.linalg.solve(C, cross), new - cross.T @ solved
+    covariance = gram(fitted.kernel, at) - cross.T @ weights
+    variance = np.diag(covariance + rest @ np.linalg.solve(H.T @ solved, rest.T))
+    for each in (fitted, gp.condition(fitted.kernel, x, y, fitted.noise, **options)):
+        np.testing.assert_allclose(each.mean(at, trend=trend), weights.T @ y + rest @ beta)
+    np.testing.assert_allclose(fitted.variance(at, trend=trend), variance, rtol=1e-6)
+    draws = fitted.sample(at, KEY, 3200, trend=trend)
+    np.testing.assert_allclose(draws.var(axis=0), variance, rtol=4 * (2 / 3200) ** 0.5)
+    with pytest.raises(TypeError, match="Pass `trend`"):
+        fitted.mean(at)
+
+
 class Linear(eqx.Module):
     weights: jax.Array
 

@@ -19,7 +19,7 @@ from jaxspec.applications.gp import objective, start
 from jaxspec.applications.gp.layouts import Scattered
 from jaxspec.applications.gp.model import Model, as_model
 from jaxspec.applications.gp.objective import Failure, Point
-from jaxspec.applications.gp.posterior import Posterior
+from jaxspec.applications.gp.posterior import Posterior, as_given
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.probes import positive_integer
@@ -45,6 +45,7 @@ def fit(
     grid: ArrayLike | None = None,
     steps: int = 100,
     mean: float | None = None,
+    trend: ArrayLike | None = None,
     guess: bool = True,
     method: AbstractMethod | None = None,
 ) -> Posterior:
@@ -55,8 +56,8 @@ def fit(
 
     Args:
         kernel: The form of the kernel, and a starting point. See `log_likelihood` for `x`, `y`,
-            `key`, `grid` and `mean`.
-        noise: A starting noise variance.
+            `key`, `grid`, `mean` and `trend`.
+        noise: A starting noise variance; or a known variance for each point, which is not fitted.
         steps: The most steps to take.
         guess: Whether to start from values read off the data, if they fit better than those given.
         method: The default is `Chebyshev`, with from 64 probes for small data to 4 for large grids.
@@ -73,7 +74,7 @@ def fit(
     """
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((kernel, x, y, key))):
         raise TypeError("`fit` cannot be traced. Under jit, use `minimize` on `log_likelihood`.")
-    model, _ = as_model(kernel, x, y, 1.0 if noise is None else noise, grid, mean)
+    model, _ = as_model(kernel, x, y, 1.0 if noise is None else noise, grid, mean, trend)
     steps, size = positive_integer(steps, "steps"), len(model.residuals)
     count = objective.count(model)
     if count > MAX_PARAMETERS:
@@ -85,6 +86,7 @@ def fit(
     starts = [model]
     if guess or noise is None:
         values, nugget = start.guess(*map(np.asarray, (model.layout.points, model.residuals)))
+        nugget = nugget if model.variances is None else model.noise
         guessed = model._replace(noise=jnp.asarray(nugget, model.noise.dtype))
         starts = [guessed] if noise is None else starts
         starts += [guessed._replace(kernel=model.kernel.guessed(values))] if guess else []
@@ -93,14 +95,17 @@ def fit(
 
     model, point, losses, trouble, reserve = _descend(starts, method, key, steps)
     weights = model.undistorted(point.weights)
-    if point.headroom < reserve + np.log(1.5) and model.noise.dtype == np.float32:
+    is_at_floor = model.variances is None and point.headroom < reserve + np.log(1.5)
+    if is_at_floor and model.noise.dtype == np.float32:
         trouble = (
             f"The noise variance stopped at {model.noise:.2g}, the least that float32 allows "
             "here. For less, use float64 data and jax.config.update('jax_enable_x64', True)."
         )
     if trouble:
         warnings.warn(trouble, stacklevel=2)
-    return Posterior(model, weights, jnp.asarray(np.array(losses) / size))
+    return Posterior(
+        model.detrended(), weights, as_given(noise, model), jnp.asarray(np.array(losses) / size)
+    )
 
 
 def _pilot(starts: list[Model], method: AbstractMethod | None, key: Any, steps: int) -> Model:
@@ -110,7 +115,12 @@ def _pilot(starts: list[Model], method: AbstractMethod | None, key: Any, steps: 
     """
     whole, size = starts[0], len(starts[0].residuals)
     rows = np.random.default_rng(0).permutation(size)[: size // 5]
-    data = {"layout": Scattered(whole.layout.points[rows]), "residuals": whole.residuals[rows]}
+    data: dict[str, Any] = {
+        "layout": Scattered(whole.layout.points[rows]),
+        "residuals": whole.residuals[rows],
+    }
+    data["variances"] = None if whole.variances is None else whole.variances[rows]
+    data["trend"] = None
     # Five times the points make rows of up to √5 times the norm.
     reserve = np.log(5**0.5 * whole.layout.round_off / data["layout"].round_off)
     found = _descend([each._replace(**data) for each in starts], method, key, steps, reserve).model
@@ -142,7 +152,7 @@ def _descend(
     tolerance = (len(point.gradient) / (2 * probes) if is_noisy else 1e-4) + 1e-5 * size
     radius, losses, trouble = _RADIUS, [point.loss], None
     while True:
-        least = min(reserve - point.headroom, 0.0)
+        least = min(reserve - point.headroom, 0.0) if model.variances is None else None
         step, gain = _newton_step(point, radius, least)
         if gain < tolerance:
             is_held_back = _newton_step(point, _RADIUS, least)[1] > 1 + tolerance
@@ -184,11 +194,16 @@ def _best_start(
     raise Refusal(f"The likelihood cannot be computed at the starting values. {failures[0].cause}")
 
 
-def _newton_step(point: Point, radius: float, least: float) -> tuple[np.ndarray, float]:
+def _newton_step(point: Point, radius: float, least: float | None) -> tuple[np.ndarray, float]:
     """The minimum of the quadratic model in a box, and the gain that it predicts.
 
-    The headroom changes by at least `least`. A larger or a smoother kernel uses it up too.
+    The headroom changes by at least `least`. A larger or a smoother kernel uses it up too. With
+    `None` the noise is known, and stays.
     """
+    if least is None:
+        free = np.arange(len(point.gradient)) < len(point.gradient) - 1
+        curvature = point.curvature * np.outer(free, free)
+        point, least = point._replace(gradient=point.gradient * free, curvature=curvature), -np.inf
     gradient, slopes = point.gradient, point.headroom_gradient
     values, vectors = np.linalg.eigh(point.curvature)
     roots = np.sqrt(np.maximum(values, 0) + _RIDGE)

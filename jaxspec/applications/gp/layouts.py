@@ -14,7 +14,6 @@ from jax.core import Tracer
 from jax.flatten_util import ravel_pytree
 
 from jaxspec import operators
-from jaxspec._jax.derivatives import constant
 from jaxspec.applications.gp.interpolation import Interpolation, cubic_weights, stencil
 from jaxspec.applications.gp.kernels import AbstractKernel
 from jaxspec.arrays import matmul
@@ -49,11 +48,6 @@ class AbstractLayout(eqx.Module):
     def round_off(self) -> float:
         """How many times the usual round-off a product has."""
         return 1.0
-
-    def covariance(self, kernel: AbstractKernel, noise: Array, key: Array) -> AbstractOperator:
-        """K + noise · I, with the set-up that the verbs can share."""
-        preconditioner = self.preconditioner(constant(kernel), constant(noise), key)
-        return operators.Preconditioned(self.signal(kernel).shift(noise), preconditioner)
 
     def preconditioner(
         self, kernel: AbstractKernel, noise: Array, key: Array

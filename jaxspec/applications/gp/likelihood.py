@@ -10,7 +10,7 @@ from jaxspec._jax.devices import compiled
 from jaxspec.applications.gp import inputs
 from jaxspec.applications.gp.model import Model, as_model
 from jaxspec.methods.base import AbstractMethod
-from jaxspec.operators import AbstractOperator, Submatrix
+from jaxspec.operators import AbstractOperator, Diagonal, Submatrix
 from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
 from jaxspec.verbs.gaussian import from_covariance
 
@@ -24,6 +24,7 @@ def log_likelihood(
     key: Array | None = None,
     grid: ArrayLike | None = None,
     mean: ArrayLike | None = None,
+    trend: ArrayLike | None = None,
     method: AbstractMethod = DEFAULT_METHOD,
     throw: bool = True,
 ) -> Array:
@@ -33,12 +34,14 @@ def log_likelihood(
         kernel: A kernel, or any function of two points, each a vector of d coordinates.
         x: The points, of shape (n,) or (n, d), in any order and with any repeats.
         y: The n targets. A row that is masked in x or y is left out.
-        noise: The variance of the noise.
+        noise: The variance of the noise, or one for each point.
         key: Draws the probes.
         grid: The spacing of a regular grid in up to three dimensions, for products in O(n log n).
             It may have gaps. If some points are off it, f is interpolated.
         mean: The prior mean, a constant. The default is 0, or the mean of y if that exceeds its
             standard deviation.
+        trend: Covariates of shape (n,) or (n, p). The mean gains the linear trend in them that is
+            most likely, with an intercept unless `mean` is given.
         method: How the determinant and the solve are computed.
         throw: Whether a refusal raises. Otherwise the result is NaN.
 
@@ -51,8 +54,8 @@ def log_likelihood(
         >>> print(f"{value:.3f}")
         -2.388
     """
-    model, _ = as_model(kernel, x, y, noise, grid, mean)
-    value, status = _log_likelihood(model, *method_and_key(method, key))
+    model, _ = as_model(kernel, x, y, noise, grid, mean, trend)
+    value, status = _log_likelihood(model.detrended(), *method_and_key(method, key))
     return delivered(model.undistorted(value, throw), status, throw)
 
 
@@ -78,8 +81,12 @@ def covariance(
         [[1.5, 0.0], [0.0, 1.5]]
     """
     count = len(inputs.unmasked(inputs.as_points(x), "x"))
+    inputs.unmasked(inputs.as_numbers(noise, "noise"), "noise")
     model, order = as_model(kernel, x, np.zeros(count, int), noise, grid, 0.0)
     signal = model.layout.signal(model.kernel)
-    if isinstance(order, np.ndarray) and np.any(np.diff(order) < 0):
-        signal = Submatrix(signal, np.argsort(order))
+    rows = np.argsort(np.arange(count)[order])
+    if np.any(np.diff(rows) < 0):
+        signal = Submatrix(signal, rows)
+    if model.variances is not None:
+        return signal + Diagonal(model.undistorted(model.variances)[rows])
     return signal.shift(model.undistorted(model.noise))

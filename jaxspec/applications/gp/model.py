@@ -14,7 +14,10 @@ from jaxspec._jax.errors import checked
 from jaxspec.applications.gp import coordinates, inputs
 from jaxspec.applications.gp.kernels import AbstractKernel, as_kernel, positive
 from jaxspec.applications.gp.layouts import AbstractLayout, Order, as_layout
-from jaxspec.operators import AbstractOperator
+from jaxspec.applications.gp.trend import Trend, as_trend
+from jaxspec.arrays import matmul
+from jaxspec.operators import AbstractOperator, Diagonal, Preconditioned
+from jaxspec.verbs.products import solve
 
 # The largest mean square error of interpolation, as a share of the noise variance.
 _INTERPOLATION_ERROR = 0.1
@@ -31,20 +34,41 @@ class Model(NamedTuple):
 
     kernel: AbstractKernel
     noise: Array
+    """With `variances`, their geometric mean, which serves the preconditioner."""
     layout: AbstractLayout
     residuals: Array
-    """y − mean."""
+    """y − mean − trend."""
     mean: Array
     origin: Array
     """The layout's points are x − origin, as `coordinates` has it."""
     rounding: Array
     """How far the dtype has moved them, at most, along each axis."""
+    variances: Array | None
+    """The noise of each point, if it is known."""
+    trend: Trend | None
+
+    def noisy(self, signal: AbstractOperator) -> AbstractOperator:
+        """K plus the covariance of the noise."""
+        if self.variances is None:
+            return signal.shift(self.noise)
+        return signal + Diagonal(self.variances)
 
     def covariance(self, key: Array) -> AbstractOperator:
         """K + noise · I, with its preconditioner."""
         # Without the barrier, XLA spends long folding the data that a jitted caller closes over.
         layout = jax.lax.optimization_barrier(self.layout)
-        return layout.covariance(self.kernel, self.noise, jax.random.fold_in(key, 4))
+        fixed = constant((self.kernel, self.noise))
+        preconditioner = layout.preconditioner(*fixed, jax.random.fold_in(key, 4))
+        return Preconditioned(self.noisy(layout.signal(self.kernel)), preconditioner)
+
+    def detrended(self) -> Model:
+        """The model with its most likely trend, β = (HᵀC⁻¹H)⁻¹ HᵀC⁻¹y. A refusal leaves NaN."""
+        return self if self.trend is None else _detrended(self, self.trend)
+
+    def information(self, trend: Trend) -> tuple[Array, Array]:
+        """C⁻¹H, and the precision HᵀC⁻¹H of the trend's coefficients."""
+        solved = solve(self.covariance(jax.random.key(0)), trend.basis, throw=False)
+        return solved, matmul(trend.basis.T, solved)
 
     def undistorted(self, value: Array, throw: bool = True) -> Array:
         """`value`, unless rounding or interpolation has made this a different model."""
@@ -52,13 +76,20 @@ class Model(NamedTuple):
         return checked(value, code, _DISTORTIONS) if throw else value * jnp.where(code, jnp.nan, 1)
 
 
-def as_model(kernel: Any, x: Any, y: Any, noise: Any, grid: Any, mean: Any) -> tuple[Model, Order]:
+def as_model(
+    kernel: Any, x: Any, y: Any, noise: Any, grid: Any, mean: Any, trend: Any = None
+) -> tuple[Model, Order]:
     """The checked model, and the order in which it takes the unmasked rows."""
     kernel, points = as_kernel(kernel), inputs.as_points(x)
-    points, targets = inputs.observed(points, inputs.as_column(y, len(points), "y"))
+    covariates = np.zeros((len(points), 0)) if trend is None else inputs.as_points(trend, "trend")
+    if len(covariates) != len(points):
+        raise ValueError(f"x has {len(points)} points, but `trend` has {len(covariates)} rows.")
+    targets, is_known = inputs.as_column(y, len(points), "y"), np.ndim(noise) > 0
+    known = inputs.as_column(noise, len(points), "noise") if is_known else np.ones(len(points))
+    points, targets, covariates, known = inputs.observed(points, targets, covariates, known)
     if not len(points):
         raise ValueError("A Gaussian process needs at least one point.")
-    dtype, mean = inputs.working_dtype(x, y), _prior_mean(mean, targets)
+    dtype, offset = inputs.working_dtype(x, y), _prior_mean(mean, targets)
     kernel = jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, kernel)
 
     origin = np.zeros((2, points.shape[1]), dtype)
@@ -66,8 +97,14 @@ def as_model(kernel: Any, x: Any, y: Any, noise: Any, grid: Any, mean: Any) -> t
         origin = coordinates.corner(points, dtype)
     centered, rounding = coordinates.relative(points, origin)
     layout, order = as_layout(kernel, points, jnp.asarray(centered, dtype), grid)
-    data = (jnp.asarray(each, dtype) for each in ((targets - mean)[order], mean, origin, rounding))
-    return Model(kernel, positive(noise, "noise").astype(dtype), layout, *data), order
+    residuals, fitted = jnp.asarray((targets - offset)[order], dtype), None
+    if trend is not None:
+        fitted, residuals = as_trend(covariates[order], residuals, has_intercept=mean is None)
+    variances = positive(known[order], "noise", most_axes=1).astype(dtype) if is_known else None
+    noise = positive(noise, "noise") if variances is None else jnp.exp(jnp.log(variances).mean())
+    offset, origin, rounding = (jnp.asarray(each, dtype) for each in (offset, origin, rounding))
+    rest = offset, origin, rounding, variances, fitted
+    return Model(kernel, noise.astype(dtype), layout, residuals, *rest), order
 
 
 def _prior_mean(given: Any, targets: Any) -> Any:
@@ -78,8 +115,20 @@ def _prior_mean(given: Any, targets: Any) -> Any:
         return average * ((abs(average) > spread) & (spread > 0))
     mean = inputs.unmasked(inputs.as_numbers(given, "mean"), "mean")
     if mean.ndim:
-        raise ValueError(f"`mean` is a scalar, not shape {mean.shape}. Subtract a trend from y.")
+        raise ValueError(
+            f"`mean` is a scalar, not shape {mean.shape}. For covariates, use `trend`."
+        )
     return mean
+
+
+@eqx.filter_jit
+def _detrended(model: Model, trend: Trend) -> Model:
+    solved, precision = model.information(trend)
+    change = jnp.linalg.solve(precision, matmul(model.residuals, solved))
+    return model._replace(
+        residuals=model.residuals - matmul(trend.basis, change),
+        trend=trend._replace(coefficients=trend.coefficients + change),
+    )
 
 
 @eqx.filter_jit

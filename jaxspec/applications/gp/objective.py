@@ -65,6 +65,8 @@ def lifted(model: Model, headroom: np.ndarray) -> Model:
 
 def evaluate(model: Model, method: AbstractMethod, key: Array) -> Point | Failure:
     """An estimate whose loss and gradient are unbiased."""
+    # The trend is at its optimum, so the gradient need not follow it.
+    model = model.detrended()
     logdet, slopes, status, shared = _determinant(model, method, key)
     if status == Status.ok:
         (form, gradient, *rest), weights, status = _form(model, method, key, *shared)

@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.core import Tracer
 from jax.typing import ArrayLike
@@ -16,6 +17,7 @@ from jaxspec._jax.memory import require_memory
 from jaxspec.applications.gp import coordinates, inputs, layouts
 from jaxspec.applications.gp.kernels import AbstractKernel
 from jaxspec.applications.gp.model import Model, as_model
+from jaxspec.applications.gp.trend import Trend
 from jaxspec.arrays import matmul
 from jaxspec.methods.chebyshev.root import damped_root
 from jaxspec.methods.checks import as_key
@@ -49,6 +51,8 @@ class Posterior(eqx.Module):
     model: Model
     weights: Array
     """(K + noise · I)⁻¹ (y − mean)."""
+    known_noise: Array | None
+    """The variance of each point, if they were given, in the order of x."""
     losses: Array | None
     """After `fit`: the estimated −log likelihood per point, at the start and after each step."""
 
@@ -59,29 +63,37 @@ class Posterior(eqx.Module):
 
     @property
     def noise(self) -> Array:
-        """The variance of the noise."""
-        return self.model.noise
+        """The variance of the noise, or of each point's if those were given."""
+        return self.model.noise if self.known_noise is None else self.known_noise
 
     @property
     def prior_mean(self) -> Array:
         """The prior's constant mean."""
         return self.model.mean
 
-    def mean(self, x: ArrayLike) -> Array:
-        """The posterior mean at each of m points."""
+    def mean(self, x: ArrayLike, *, trend: ArrayLike | None = None) -> Array:
+        """The posterior mean at each of m points. `trend` holds their covariates, if any."""
         points = self._points(x)
         if not len(points):
             return jnp.zeros(0, self.weights.dtype)
+        prior = self.prior_mean
+        if (fitted := self._trend(trend)) is not None:
+            prior += matmul(fitted.at(trend, len(points)), fitted.coefficients)
         if self._is_worth_a_grid(points):
-            return self.prior_mean + _tail_product(self.kernel, *self._joint(points), self.weights)
-        return self.prior_mean + _mean(self.model, self.weights, self._cast(points))
+            return prior + _tail_product(self.kernel, *self._joint(points), self.weights)
+        return prior + _mean(self.model, self.weights, self._cast(points))
 
-    def variance(self, x: ArrayLike) -> Array:
-        """The posterior variance at each of m points, never negative. Each costs a solve."""
+    def variance(self, x: ArrayLike, *, trend: ArrayLike | None = None) -> Array:
+        """The variance at each of m points, with the trend's. Each costs a solve."""
         points = self._cast(self._points(x))
-        return _checked(_variance(self.model, points)) if len(points) else points[:, 0]
+        if not len(points):
+            return points[:, 0]
+        root = self._trend_root(points, trend)
+        return _checked(_variance(self.model, points) + jnp.sum(root**2, axis=1))
 
-    def sample(self, x: ArrayLike, key: Array, count: int | None = None) -> Array:
+    def sample(
+        self, x: ArrayLike, key: Array, count: int | None = None, *, trend: ArrayLike | None = None
+    ) -> Array:
         """One joint draw at m points, of shape (m,), or `count` of them, of shape (count, m)."""
         points, key = self._points(x), as_key(key)
         draws = 1 if count is None else positive_integer(count, "count")
@@ -94,7 +106,10 @@ class Posterior(eqx.Module):
             errors = _dense_errors(self.model, self._cast(points), key, draws)
         else:
             errors = _pathwise_errors(self.model, *self._joint(points), key, draws)
-        samples = self.mean(x)[None, :] + _checked(errors).T
+        if len(points) and (root := self._trend_root(self._cast(points), trend)).size:
+            white = jax.random.normal(jax.random.fold_in(key, 2), (len(root.T), draws), root.dtype)
+            errors += matmul(root, white)
+        samples = self.mean(x, trend=trend)[None, :] + _checked(errors).T
         return samples[0] if count is None else samples
 
     def __repr__(self) -> str:
@@ -103,6 +118,17 @@ class Posterior(eqx.Module):
     def _points(self, x: ArrayLike) -> Any:
         origin = self.model.origin
         return coordinates.relative(inputs.as_queries(x, origin.shape[1]), origin)[0]
+
+    def _trend(self, covariates: Any) -> Trend | None:
+        if (covariates is None) != (self.model.trend is None):
+            raise TypeError("Pass `trend` for the new points if, and only if, the data had one.")
+        return self.model.trend
+
+    def _trend_root(self, points: Array, covariates: Any) -> Array:
+        """R, where the uncertainty of the trend adds R Rᵀ to the covariance at the points."""
+        if (fitted := self._trend(covariates)) is None:
+            return points[:, :0]
+        return _trend_root(self.model, fitted, points, fitted.at(covariates, len(points)))
 
     def _cast(self, points: Any) -> Array:
         return jnp.asarray(points, self.weights.dtype)
@@ -128,6 +154,7 @@ def condition(
     *,
     grid: ArrayLike | None = None,
     mean: ArrayLike | None = None,
+    trend: ArrayLike | None = None,
 ) -> Posterior:
     """The posterior for this kernel and noise, from one solve with K + noise · I.
 
@@ -142,8 +169,20 @@ def condition(
         >>> print(f"{gp.condition(gp.RBF(), [0, 3], [1, 0], 0.1).mean(0)[0]:.3f}")
         0.909
     """
-    model, _ = as_model(kernel, x, y, noise, grid, mean)
-    return Posterior(model, _checked(model.undistorted(_weights(model))), None)
+    model, _ = as_model(kernel, x, y, noise, grid, mean, trend)
+    model = model.detrended()
+    weights = _checked(model.undistorted(_weights(model)))
+    return Posterior(model, weights, as_given(noise, model), None)
+
+
+def as_given(noise: Any, model: Model) -> Array | None:
+    """Known variances in the order of x. A masked one stays NaN, which no call accepts."""
+    if model.variances is None:
+        return None
+    values = inputs.as_numbers(noise, "noise")
+    return jnp.asarray(
+        np.ma.filled(values, np.nan) if np.ma.isMA(values) else values, model.noise.dtype
+    )
 
 
 def _checked(result: Array) -> Array:
@@ -164,6 +203,14 @@ def _weights(model: Model) -> Array:
 @compiled
 def _mean(model: Model, weights: Array, points: Array) -> Array:
     return model.layout.cross(model.kernel, points).rmatmat(weights[:, None])[:, 0]
+
+
+@compiled
+def _trend_root(model: Model, trend: Trend, points: Array, basis: Array) -> Array:
+    """(h − kᵀC⁻¹H) L⁻ᵀ, for L Lᵀ = HᵀC⁻¹H."""
+    solved, precision = model.information(trend)
+    unexplained = basis - model.layout.cross(model.kernel, points).rmatmat(solved)
+    return jnp.linalg.solve(jnp.linalg.cholesky(precision), unexplained.T).T
 
 
 @compiled
@@ -217,7 +264,8 @@ def _pathwise_errors(
     size, dtype, keys = len(model.residuals), model.noise.dtype, jax.random.split(key)
     signal = joint.signal(model.kernel)
     white = jax.random.normal(keys[0], (len(rows), count), dtype)
-    prior = damped_root(signal, white, model.noise / 100)
-    data = prior[rows[:size]] + model.noise**0.5 * jax.random.normal(keys[1], (size, count), dtype)
+    noise = model.noise if model.variances is None else model.variances[:, None]
+    prior = damped_root(signal, white, noise.min() / 100)
+    data = prior[rows[:size]] + noise**0.5 * jax.random.normal(keys[1], (size, count), dtype)
     weights = jnp.zeros_like(prior).at[rows[:size]].set(_solver(model)[1](data))
     return (prior - signal @ weights)[rows[size:]]
