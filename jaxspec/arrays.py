@@ -23,8 +23,20 @@ def floating(x: Any, dtype: DTypeLike | None = None) -> Array:
     return jnp.asarray(_narrowed(host, np.dtype(dtype or _floating_type(host.dtype))))
 
 
+def as_data(x: Any) -> Array:
+    """`x` as an array for a user's function: integers stay integers if JAX's type holds them."""
+    if isinstance(x, Array):
+        return x
+    host = unmasked(x)
+    stored = jax.dtypes.canonicalize_dtype(host.dtype)
+    is_exact = host.dtype.kind in "biu" and np.all(host == host.astype(stored))
+    return jnp.asarray(host) if is_exact or host.dtype.itemsize < 4 else floating(host)
+
+
 def unmasked(x: Any) -> np.ndarray:
     """`x` as a NumPy array. Plain conversion would bring out the values under a mask."""
+    if isinstance(x, jax.Ref):
+        raise TypeError("Expected an array, not a jax.Ref. Read it first, as in `ref[...]`.")
     array = np.ma.asarray(x)
     if np.ma.is_masked(array):
         raise ValueError(

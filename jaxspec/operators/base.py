@@ -221,7 +221,7 @@ class AbstractOperator(eqx.Module):
     ) -> AbstractOperator:
         """The same matrix, with a claim about its spectrum that the verbs check."""
         lower, upper = -jnp.inf if lower is None else lower, jnp.inf if upper is None else upper
-        ends = (floating(end, self.real_dtype) for end in (lower, upper))
+        ends = (jnp.asarray(end, self.real_dtype) for end in (lower, upper))
         return bounded(self, Interval(*ends))
 
     @property

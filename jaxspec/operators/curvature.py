@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxspec._jax.closures import Closure
 from jaxspec._jax.devices import placed
-from jaxspec.arrays import floating, unmasked
+from jaxspec.arrays import as_data, floating
 from jaxspec.operators.base import AbstractOperator, Interval
 
 # Enough to find a few concave outputs among many. What they miss, the verbs' check refuses.
@@ -190,7 +190,7 @@ def _hessian_product(fn: Callable[[Any], Array], point: Any, direction: Any) -> 
 def _flatten(params: Any) -> tuple[Array, Callable[[Array], Any]]:
     """The floating-point arrays of a pytree as one vector, and the way back."""
     arrays, rest = eqx.partition(params, eqx.is_inexact_array)
-    vector, unravel = ravel_pytree(arrays)
+    vector, unravel = ravel_pytree(jax.tree.map(as_data, arrays))
     if not vector.size or jnp.iscomplexobj(vector):
         raise ValueError(
             "`params` must hold real floating-point arrays. Wrap Python numbers in jnp.asarray, "
@@ -209,11 +209,11 @@ def _stacks(batches: Any) -> list[tuple]:
             leaves, structure = jax.tree.flatten(batch)
             groups.setdefault((structure, *map(np.shape, leaves)), []).append(batch)
         stacks = [
-            jax.tree.map(lambda *xs: jnp.stack([*map(_data, xs)]), *same)
+            jax.tree.map(lambda *xs: jnp.stack([*map(as_data, xs)]), *same)
             for same in groups.values()
         ]
     else:
-        stacks = [jax.tree.map(_data, batches)]
+        stacks = [jax.tree.map(as_data, batches)]
     counts = [{leaf.shape[:1] for leaf in jax.tree.leaves(stack)} for stack in stacks]
     if not counts or any(len(count) != 1 or count & {(), (0,)} for count in counts):
         raise ValueError(
@@ -221,16 +221,6 @@ def _stacks(batches: Any) -> list[tuple]:
             "number of batches as their first axis. For one batch, pass [batch]."
         )
     return [(stack,) for stack in stacks]
-
-
-def _data(leaf: Any) -> Array:
-    """A batch's array. Integers stay integers, to be labels, if JAX's type holds them."""
-    if isinstance(leaf, Array):
-        return leaf
-    host = unmasked(leaf)
-    stored = jax.dtypes.canonicalize_dtype(host.dtype)
-    is_label = host.dtype.kind in "biu" and np.all(host == host.astype(stored))
-    return jnp.asarray(host) if is_label or host.dtype.itemsize < 4 else floating(host)
 
 
 def _traced(fn: Callable[[Any, tuple], Any], first: Any, stack: tuple) -> Closure:

@@ -86,9 +86,9 @@ class Kernel(AbstractDense):
         )
         self.store = self._bytes <= _STORED_BYTES if store is None else bool(store)
         self.axis = devices.row_axis(self.x)
-        if flat := with_flat_roots(self.function):
+        if self.x.dtype == self._right.dtype and (flat := with_flat_roots(self.function)):
             # A flat root is right for the parameters, but hides a kink or curvature in the points.
-            if is_traced(points) and all(map(eqx.is_inexact_array, points)):
+            if is_traced(points) and eqx.is_inexact_array(self.x):
                 constant = jax.lax.stop_gradient(self.function)
                 self.x, self.x2 = differentiable((self.x, self.x2), constant)
             self.function = flat
@@ -110,10 +110,6 @@ class Kernel(AbstractDense):
     def hermitian_matmat(self, block: Array) -> Array:
         direct, adjoint = self._products(block, block)
         return (direct + adjoint) / 2
-
-    def row(self, point: Array) -> Array:
-        """k(point, x2[j]) for each j."""
-        return tile(self.function, jnp.asarray(point)[None], jnp.moveaxis(self._right, 0, -1))[0]
 
     def to_dense(self) -> Array:
         return self._entries(in_place=False)

@@ -11,6 +11,7 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxspec._jax.closures import Closure
+from jaxspec.arrays import as_data
 from jaxspec.operators.base import AbstractOperator, require_size
 
 
@@ -38,6 +39,7 @@ class Matvec(AbstractOperator):
             raise TypeError("`like` is an example of the vector, such as jnp.zeros(n), not a size.")
         if not isinstance(args, tuple | list):
             raise TypeError("`args` is a tuple of fn's further arguments: write args=(x,).")
+        args = jax.tree.map(lambda x: as_data(x) if isinstance(x, np.ndarray) else x, args)
         dtype = jnp.result_type(jnp.float32, *(leaf.dtype for leaf in leaves))
 
         def product(vector: Array) -> Array:

@@ -20,6 +20,7 @@ FORMS = {
     "scale": lambda d: ops.Dense(EYE) * d[0],
     "sum": lambda d: ops.Dense(0 * EYE[:1]) + d[None],
     "values": lambda d: ops.Sparse(EYE).with_values(d),
+    "arguments": lambda d: ops.Matvec(jnp.multiply, EYE[0], args=(d,)),
     "weights": lambda d: ops.Gram(EYE, d),
 }
 

@@ -71,7 +71,6 @@ def test_points_of_any_dtype_and_shape(points):
     K, matrix = Kernel(overlap, points, store=False), pairwise(overlap, points)
     np.testing.assert_allclose(K.to_dense(), matrix, atol=1e-12)
     np.testing.assert_allclose(K @ V, matrix @ V, atol=1e-12)
-    np.testing.assert_allclose(K.row(points[3]), matrix[3], atol=1e-12)
 
 
 @pytest.mark.parametrize(("store", "copies"), [(False, 1 / 50), (True, 1.02)])

@@ -385,6 +385,7 @@ def test_curvature_of_a_model(make):
         (lambda: ops.Sparse(scipy.sparse.coo_array((10**9, 10**9))), "the limit is"),
         (lambda: (lambda r: ops.Matvec(lambda v: r[...] @ v, G[0]))(jax.new_ref(G)), "jax.Ref"),
         (lambda: (lambda r: ops.Kernel(lambda a, b: r[0, 0], G))(jax.new_ref(G)), "jax.Ref"),
+        (lambda: ops.Dense(jax.new_ref(G)), "jax.Ref"),
         (lambda: ops.Dense(G) + ops.Dense(G[1:]), "Cannot add"),
         (lambda: ops.Dense(G).shift(G[0]), "Diagonal"),
     ],
