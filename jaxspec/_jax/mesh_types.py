@@ -16,6 +16,8 @@ from jax.extend import core
 
 from jaxspec._jax.interpreter import bind, interpret
 
+_NO_MESH = jax.sharding.AbstractMesh((), ())
+
 
 def plain(array: Any) -> jax.ShapeDtypeStruct:
     """The shape and dtype alone."""
@@ -25,7 +27,7 @@ def plain(array: Any) -> jax.ShapeDtypeStruct:
 def without_mesh(jaxpr: core.Jaxpr) -> core.Jaxpr:
     """The same program, traced again outside any mesh."""
     inputs = [plain(var.aval) for var in jaxpr.invars]
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
         return jax.make_jaxpr(functools.partial(_replay, jaxpr))(*inputs)
 
 
@@ -64,7 +66,9 @@ def _with_its_rule(equation: Any, operands: list[Any]) -> Sequence[Any]:
     def rule(primals: tuple, tangents: tuple) -> tuple[list[Any], list[Any]]:
         with equation.ctx.manager:
             traced = jax.make_jaxpr(differentiated)(types, [types[index] for index in moving])
-        results = _replay(traced, *primals, *(tangents[i] for i in moving))
+        # JAX traces a rule once, under whichever mesh first needs it, and reuses that everywhere.
+        with jax.sharding.use_abstract_mesh(_NO_MESH):
+            results = _replay(traced, *primals, *(tangents[i] for i in moving))
         return results[: len(equation.outvars)], results[len(equation.outvars) :]
 
     call = jax.custom_jvp(functools.partial(_replay, body))
