@@ -8,7 +8,7 @@ docs/data.md.
 Example:
     >>> from jaxspec import datasets
     >>> datasets.names("graphs")
-    ['email-enron', 'facebook', 'minnesota']
+    ['facebook', 'email-enron', 'minnesota']
 """
 
 import functools

@@ -188,7 +188,7 @@ def test_a_fit_to_smooth_data_keeps_above_round_off_as_its_kernel_grows(monkeypa
     x = np.random.default_rng(0).normal(size=(700, 4))
     y = np.sin(x[:, 0]) * x[:, 1] + np.tanh(x[:, 2] + x[:, 3])
     with jax.enable_x64(False), pytest.warns(UserWarning, match="float64"):
-        posterior = gp.fit(gp.Matern(1.5, np.ones(4)), x[:600], y[:600], key=KEY)
+        posterior = gp.fit(gp.Matern(1.5, np.ones(4)), x[:600], y[:600], method=js.Exact())
     matrix = gram(posterior.kernel, x[:600])
     round_off = np.finfo(np.float32).eps * np.sqrt(np.sum(matrix**2) / 600)
     assert 150 < posterior.noise / round_off < 300
@@ -254,6 +254,8 @@ def test_a_posterior_is_restored_into_a_template_of_the_same_shape(tmp_path, gri
         template = gp.condition(gp.RBF(200.0), other, 0 * y, 1.0, grid=grid)
         restored = eqx.tree_deserialise_leaves(path, template)
         found = restored.mean(x + 3), jax.jit(lambda posterior: posterior.mean(x + 3))(restored)
+        gp.save(path.with_suffix(".npz"), restored)
+        assert eqx.tree_equal(gp.load(path.with_suffix(".npz"), gp.RBF()), restored)
         if grid:
             wider = gp.condition(gp.RBF(200.0), 2 * other, y, 1.0, grid=grid)
             with pytest.raises(RuntimeError, match="shape"):

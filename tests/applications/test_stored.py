@@ -1,7 +1,7 @@
 """What earlier releases stored still opens.
 
 stored/ holds a recommender that 0.3.0 pickled, with its answers, and the leaves of a run that it
-stopped after 30 steps, under their paths in the tree.
+stopped after 30 steps, under their paths in the tree. It also holds a posterior in format 1.
 """
 
 import json
@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +19,7 @@ import optax
 import pytest
 
 import jaxspec as js
+from jaxspec.applications import gp
 
 STORED = Path(__file__).with_name("stored")
 RECOMMENDER = STORED / "recommender-0.3.0.pickle"
@@ -63,3 +65,13 @@ def test_an_old_run_resumes():
         )
         assert len(jax.tree.leaves((params, state))) == len(leaves) - 1
         np.testing.assert_allclose(run(params, 20, state).params, leaves["after 50"], 1e-4, 1e-6)
+
+
+def test_a_posterior_of_format_1_opens_and_is_saved_whole(tmp_path):
+    path, kernel = STORED / "posterior-1.npz", gp.Matern(2.5) + 1
+    posterior = gp.load(path, kernel)
+    np.testing.assert_allclose(posterior.mean([1e9 + 2.5], trend=[3]), 0.6361253, rtol=1e-5)
+    gp.save(tmp_path / "again", posterior)
+    assert eqx.tree_equal(gp.load(tmp_path / "again", kernel), posterior)
+    with pytest.raises(ValueError, match=r"has the form.*nu=2\.5"):
+        gp.load(path, gp.Matern(1.5) + 1)

@@ -4,6 +4,7 @@ from jaxspec.applications.gp.fitting import fit
 from jaxspec.applications.gp.kernels import RBF, AbstractKernel, Custom, Matern
 from jaxspec.applications.gp.likelihood import covariance, log_likelihood
 from jaxspec.applications.gp.posterior import Posterior, condition
+from jaxspec.applications.gp.storage import load, save
 
 __all__ = [
     "RBF",
@@ -14,5 +15,7 @@ __all__ = [
     "condition",
     "covariance",
     "fit",
+    "load",
     "log_likelihood",
+    "save",
 ]
