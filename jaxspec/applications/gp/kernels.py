@@ -293,9 +293,13 @@ def positive(value: Any, name: str, most_axes: int = 0) -> Array:
     if array.ndim > most_axes:
         kind = "a scalar or a vector" if most_axes else "a scalar"
         raise ValueError(f"{name} is {kind}, not an array of shape {array.shape}.")
-    if not isinstance(array, Tracer) and not np.all(np.isfinite(array) & (np.asarray(array) > 0)):
+    if not isinstance(array, Tracer) and not all(0 < x < np.inf for x in _extremes(array)):
         raise ValueError(f"{name} must be positive and finite in {array.dtype}, not {value}.")
     return array
+
+
+def _extremes(array: Array) -> tuple[float, float]:
+    return np.min(np.asarray(array), initial=1), np.max(np.asarray(array), initial=1)
 
 
 def _is_none(node: Any) -> bool:
