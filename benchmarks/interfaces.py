@@ -17,11 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jaxspec.methods.chebyshev.recurrence import Mapped, sweep
 
 import jaxspec as js
 from benchmarks.harness import print_machine, print_table, timed, warm_seconds
 from jaxspec._jax import sparse_product as product
-from jaxspec.methods.chebyshev.recurrence import Mapped, sweep
 from jaxspec.operators import AbstractOperator, Interval
 
 KEY, BATCH, SIZES = jax.random.key(0), 2, (100, 10_000, 1_000_000)

@@ -2,8 +2,8 @@
 
 from jaxspec import degree, functions, operators, optim, plot, probes
 from jaxspec._jax.errors import Refusal
-from jaxspec.methods.base import Estimate
 from jaxspec.methods.chebyshev import Chebyshev
+from jaxspec.methods.estimate import Estimate
 from jaxspec.methods.exact import Exact
 from jaxspec.methods.lanczos import Lanczos
 from jaxspec.methods.status import Status
@@ -11,7 +11,7 @@ from jaxspec.methods.subspace import Subspace
 from jaxspec.operators import as_operator
 from jaxspec.optim import Fit, minimize
 from jaxspec.verbs.bounds import bounds
-from jaxspec.verbs.entries import diagonal, entries, log_diagonal_exp
+from jaxspec.verbs.entries import diagonal, entries, estimate_entries, log_diagonal_exp
 from jaxspec.verbs.gaussian import gaussian_logpdf
 from jaxspec.verbs.products import apply, quadratic_form, solve
 from jaxspec.verbs.spectrum import Spectrum, spectrum
@@ -43,6 +43,7 @@ __all__ = [
     "diagonal",
     "entries",
     "estimate",
+    "estimate_entries",
     "functions",
     "gaussian_logpdf",
     "log_diagonal_exp",

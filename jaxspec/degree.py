@@ -20,6 +20,9 @@ from jaxspec.probes import positive_integer
 
 __all__ = ["AbstractLaw", "Adapted", "Custom", "Fixed", "Optimal"]
 
+# A condition number of 10¹¹ needs about this degree.
+MOST_DEGREE = 2**22
+
 
 class AbstractLaw(eqx.Module):
     """A distribution over degrees."""
@@ -40,7 +43,7 @@ class Fixed(AbstractLaw):
     degree: int = eqx.field(static=True)
 
     def __init__(self, degree: int) -> None:
-        self.degree = positive_integer(degree, "The degree")
+        self.degree = positive_integer(degree, "The degree", MOST_DEGREE)
 
     @property
     def reach(self) -> int:
@@ -54,7 +57,7 @@ class _WithMean(AbstractLaw):
     mean: int = eqx.field(static=True)
 
     def __init__(self, mean: int) -> None:
-        self.mean = positive_integer(mean, "The mean degree")
+        self.mean = positive_integer(mean, "The mean degree", MOST_DEGREE // 2)
 
     @property
     def reach(self) -> int:

@@ -1,5 +1,6 @@
 """The function f of a spectral sum tr f(A), and where it is defined."""
 
+import enum
 import math
 from collections.abc import Callable
 from typing import ClassVar, cast
@@ -19,6 +20,13 @@ __all__ = ["SpectralFunction", "exp", "inverse", "log", "power", "xlogx"]
 
 _REAL_LINE = (-math.inf, math.inf)
 _HALF_LINE = (0.0, math.inf)
+
+
+class Congruence(enum.Enum):
+    """The identities that let a function be preconditioned, or read off a Cholesky factor."""
+
+    DETERMINANT = "tr f(A) = tr f(W A Wᴴ) − 2 log |det W|"
+    SANDWICH = "f(A) = Wᴴ f(W A Wᴴ) W"
 
 
 class SpectralFunction(eqx.Module):
@@ -81,11 +89,14 @@ class SpectralFunction(eqx.Module):
 
         return SpectralFunction(Closure(scalar, jax.ShapeDtypeStruct((), dtype)), self.domain)
 
-    # Identities that the estimator can use: log and inverse survive a congruence A → W A Wᴴ, so
-    # they can be preconditioned, and exp is the square of a function just as smooth.
-    is_log: ClassVar[bool] = False
-    is_inverse: ClassVar[bool] = False
-    is_exp: ClassVar[bool] = False
+    def root(self, order: Array) -> SpectralFunction:
+        """f^(1/order), for an f that is not negative unless the order is 1."""
+        return SpectralFunction(Partial(_root_of, self, order), self.domain)
+
+    congruence: ClassVar[Congruence | None] = None
+    """How f(A) follows from f(W A Wᴴ), if it does."""
+    divisible: ClassVar[bool] = False
+    """Whether every `root` is as smooth as f itself, and never underflows where f does not."""
 
 
 class _BuiltIn(SpectralFunction):
@@ -99,20 +110,26 @@ class _BuiltIn(SpectralFunction):
 
 
 class _Log(_BuiltIn):
-    is_log: ClassVar[bool] = True
+    congruence: ClassVar[Congruence | None] = Congruence.DETERMINANT
 
 
 class _Inverse(_BuiltIn):
-    is_inverse: ClassVar[bool] = True
+    congruence: ClassVar[Congruence | None] = Congruence.SANDWICH
 
 
 class _Exp(_BuiltIn):
-    is_exp: ClassVar[bool] = True
+    """exp(x − origin), where the origin is 0 unless `fn` holds one."""
+
+    divisible: ClassVar[bool] = True
+
+    def root(self, order: Array) -> SpectralFunction:
+        (origin,) = getattr(self.fn, "args", ()) or (0,)
+        return _BuiltIn(Partial(_exp_root, origin, order))
 
 
 class _RelativeExp(_Exp):
     def below(self, upper: Array) -> SpectralFunction:
-        return _BuiltIn(Partial(_exp_from, upper))
+        return _Exp(Partial(_exp_from, upper))
 
 
 class _RelativePower(_BuiltIn):
@@ -126,6 +143,16 @@ def _in_units(fn: Callable[[Array], Array], unit: Array, x: Array) -> Array:
 
 def _exp_from(origin: Array, x: Array) -> Array:
     return jnp.exp(x - origin)
+
+
+def _exp_root(origin: Array, order: Array, x: Array) -> Array:
+    return jnp.exp((x - origin) / order.astype(x.dtype))
+
+
+def _root_of(f: SpectralFunction, order: Array, x: Array) -> Array:
+    y = f(x)
+    root = jnp.where(y > 0, jnp.where(y > 0, y, 1) ** (1 / order.astype(y.dtype)), 0)
+    return jnp.where(order == 1, y, root)
 
 
 def _power(p: Array, x: Array) -> Array:

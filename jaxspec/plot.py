@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxspec.methods.base import Estimate
+from jaxspec.methods.estimate import Estimate
 from jaxspec.optim import Fit
 from jaxspec.verbs.spectrum import Spectrum
 

@@ -16,14 +16,22 @@ __all__ = ["Colored", "Rademacher"]
 # Fewer rows leave too few terms in each color for two repeats to estimate its variance.
 _ROWS_FOR_EACH_COLOR = 64
 _MOST_COLORS = 32
+_MOST_PROBES, _MOST_ENTRIES = 2**20, 2**32
 
 
 class Colored(eqx.Module):
     """`repeats` probes of random signs on each color, zero elsewhere.
 
-    `colors` gives each row an integer from 0. Only pairs of rows of one color add noise, so
-    strongly coupled rows should differ. An error bar needs two repeats. Under `jit`, where the
-    colors may be traced, pass their `count`.
+    The variance of the trace is 2 Σ |f(A)_ij|² / repeats, over the pairs i ≠ j of one color.
+
+    Args:
+        colors: An integer from 0 for each row. Strongly coupled rows should differ.
+        repeats: The probes on each color. An error bar needs two.
+        count: The number of colors, which is needed if they are traced.
+
+    Example:
+        >>> js.probes.Colored(np.arange(100) % 4, repeats=3).size
+        12
     """
 
     colors: Array | None
@@ -33,7 +41,7 @@ class Colored(eqx.Module):
     def __init__(
         self, colors: ArrayLike | None, repeats: int = 2, count: int | None = None
     ) -> None:
-        self.repeats = positive_integer(repeats, "The number of probes")
+        self.repeats = positive_integer(repeats, "The number of probes", _MOST_PROBES)
         if count is None:
             labels = np.asarray(colors)
             if labels.ndim != 1 or labels.dtype.kind not in "iub":
@@ -60,7 +68,7 @@ class Colored(eqx.Module):
     def coloring(self, colors: Callable[[int], Array | None], rows: int) -> None:
         """Nothing: this scheme has its own colors."""
 
-    def for_uneven_rows(self) -> Colored:
+    def with_repeats(self, least: int) -> Colored:
         """This scheme, as it was given."""
         return self
 
@@ -80,15 +88,17 @@ class Colored(eqx.Module):
         mask = (colors[:, None] == color[None, :]).astype(dtype)
         return mask if self.is_exact(rows) else mask * self._signs(key, rows, dtype, repeat)
 
-    def variance(self, samples: Array) -> tuple[Array, Array]:
-        """The variance of Σ samples / repeats, with one sample for each probe, and its degrees of
-        freedom (Welch, 1947)."""
+    def standard_error(self, samples: Array) -> tuple[Array, Array]:
+        """The standard error of Σ samples / repeats, with one sample for each probe, and its
+        degrees of freedom (Welch, 1947)."""
         if self.repeats == 1:
             return jnp.full((), jnp.inf, samples.dtype), jnp.ones((), samples.dtype)
-        each = jnp.var(samples.reshape(self.count, self.repeats), axis=1, ddof=1) / self.repeats
+        unit = jnp.maximum(jnp.max(abs(samples)), jnp.finfo(samples.dtype).tiny)
+        each = jnp.var((samples / unit).reshape(self.count, self.repeats), axis=1, ddof=1)
         shares = each / jnp.where(each.sum() > 0, each.sum(), 1)
         freedom = (self.repeats + 1) / jnp.maximum(jnp.sum(shares**2), 1 / self.count) - 2
-        return each.sum(), jnp.minimum(freedom, self.count * (self.repeats - 1))
+        freedom = jnp.minimum(freedom, self.count * (self.repeats - 1))
+        return unit * jnp.sqrt(each.sum() / self.repeats), freedom
 
     def _signs(self, key: Array, rows: int, dtype: np.dtype, repeat: Array) -> Array:
         """±1, or the four complex units. One random word serves a row for sixteen repeats."""
@@ -108,7 +118,17 @@ class Colored(eqx.Module):
 
 
 class Rademacher(Colored):
-    """`count` probes of random signs with no variance reduction: the paper's estimator."""
+    """Probes of random signs with no variance reduction: the paper's estimator.
+
+    The variance of the trace is 2 Σ_{i≠j} |f(A)_ij|² / count.
+
+    Args:
+        count: The number of probes.
+
+    Example:
+        >>> js.Chebyshev(js.probes.Rademacher(8)).probes.size
+        8
+    """
 
     def __init__(self, count: int) -> None:
         super().__init__(None, count, 1)
@@ -118,39 +138,52 @@ class Rademacher(Colored):
         return True
 
 
-class Budget(eqx.Module):
-    """A number of probes, to be spent on the best scheme that the operator allows."""
+class ProbeCount(eqx.Module):
+    """A number of probes, to be split into as many colors as the operator and the count allow."""
 
     size: int = eqx.field(static=True)
-    least_repeats: int = eqx.field(static=True)
+    count: int = eqx.field(static=True)
 
     def __init__(self, size: int, least_repeats: int = 2) -> None:
-        self.size = positive_integer(size, "The number of probes")
-        self.least_repeats = least_repeats
+        self.size = positive_integer(size, "The number of probes", _MOST_PROBES)
+        most = min(self.size // least_repeats, _MOST_COLORS)
+        self.count = max((k for k in range(1, most + 1) if self.size % k == 0), default=1)
 
-    def for_uneven_rows(self) -> Budget:
-        """Fewer colors and more repeats, for a matrix whose rows are not scaled to one size.
-
-        A few pairs of rows can then carry the noise, and two repeats often agree on them.
-        """
-        return Budget(self.size, 4)
+    def with_repeats(self, least: int) -> ProbeCount:
+        """The same number of probes, with at least so many on each color."""
+        return ProbeCount(self.size, least)
 
     def coloring(self, colors: Callable[[int], Array | None], rows: int) -> Array | None:
         """What an operator's method `colors` returns, if coloring would pay."""
-        count = self._count()
-        return colors(count) if count >= 4 and rows >= _ROWS_FOR_EACH_COLOR * count else None
+        pays = self.count > 1 and rows >= _ROWS_FOR_EACH_COLOR * self.count
+        return colors(self.count) if pays else None
 
     def resolve(self, rows: int, colors: Array | None) -> Colored:
         """The scheme for a matrix with `rows` rows and that `coloring`."""
-        count = 1 if colors is None else self._count()
+        count = 1 if colors is None else self.count
         return Colored(colors, self.size // count, count).resolve(rows, None)
 
-    def _count(self) -> int:
-        return min(self.size // self.least_repeats, _MOST_COLORS)
+
+def independent(key: Array, count: int) -> list[Array]:
+    """`count` keys of the Philox generator, which XLA compiles to one kernel, not a dozen."""
+    words = jax.random.key_data(key)
+    words = words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+    return list(jax.random.split(jax.random.wrap_key_data(words, impl="philox4x32"), count))
 
 
-def positive_integer(value: object, name: str) -> int:
+def positive_integer(value: object, name: str, most: int = 2**31 - 1) -> int:
     """`value`, which sets a shape, as a Python integer."""
     if not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"{name} must be a whole Python number of 1 or more, not {value!r}.")
+    if int(value) > most:
+        raise ValueError(f"{name} is limited to {most:,}, but it is {int(value):,}. Lower it.")
     return int(value)
+
+
+def require_room(rows: int, width: int, remedy: str) -> None:
+    """Refuse a block that no device could hold several times over."""
+    if rows * width > _MOST_ENTRIES:
+        raise ValueError(
+            f"This call would hold {width:,} probes of {rows:,} numbers each, and the limit is "
+            f"{_MOST_ENTRIES:,} numbers on each device. {remedy}"
+        )

@@ -1,6 +1,9 @@
 """Test matrices, float64 references, and what it means for an estimate to be right."""
 
+import functools
+import inspect
 import os
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +14,15 @@ import scipy.sparse
 import jaxspec as js
 
 needs_data = pytest.mark.skipif("JAXSPEC_DATA" not in os.environ, reason="JAXSPEC_DATA is not set")
+
+estimator = SimpleNamespace(
+    {
+        name: functools.partial(verb, method=js.Chebyshev())
+        for name, verb in vars(js).items()
+        if inspect.isfunction(verb) and "method" in inspect.signature(verb).parameters
+    }
+)
+"""The verbs, with `Chebyshev()` as their default method."""
 
 KEY = jax.random.key(0)
 

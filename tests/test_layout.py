@@ -25,8 +25,6 @@ LAYERS = [
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 # `jaxspec.operators` also exports the preconditioners, which are built on its files.
 REEXPORTS = {("operators/__init__", "preconditioners")}
-# Folders whose files still import each other in a circle.
-TANGLED = ("methods/chebyshev/",)
 
 ROOT = Path(jaxspec.__file__).parent
 FILES = {path.relative_to(ROOT).with_suffix("").as_posix(): path for path in ROOT.rglob("*.py")}
@@ -59,11 +57,10 @@ def test_imports_point_down_the_layers():
 
 
 def test_no_files_import_each_other_in_a_circle():
-    graph = {name: others for name, others in IMPORTS.items() if not name.startswith(TANGLED)}
-    assert set(graphlib.TopologicalSorter(graph).static_order()) >= graph.keys()
+    assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) >= IMPORTS.keys()
 
 
 def test_no_file_imports_the_facade_of_its_own_folder():
     for name, others in IMPORTS.items():
         folder = name.rpartition("/")[0]
-        assert name.startswith(TANGLED) or f"{folder}/__init__" not in others, name
+        assert f"{folder}/__init__" not in others, name

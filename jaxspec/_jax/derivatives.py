@@ -22,43 +22,46 @@ from jax import Array, lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-Leaves = tuple[int, ...]
+from jaxspec._jax.control_flow import is_traced
+
+type Leaves = tuple[int, ...]
+
+_PLAIN: dict[str, Any] = {"wanted": (), "depth": 0}
 
 # A batch on an accelerator runs this many members at once.
 _ACCELERATOR_BATCH = 64
 
 
-def scalar(fn: Callable[..., tuple[Array, Any]], *args: Any) -> tuple[Array, Any]:
-    """`fn(*args)`, a real scalar and a pytree of constants, with derivatives of every order.
+def differentiable(fn: Callable[..., tuple[Array, Any]], *args: Any) -> tuple[Array, Any]:
+    """`fn(*args)`, an array and a pytree of constants, with derivatives of every order.
 
-    `fn` need only support `jax.grad`.
+    `fn` need only support `jax.grad`. An array y is the gradient in u of the scalar Re Σ u·y.
     """
-    return _call(fn, args, is_linear=False)
-
-
-def _call(fn: Callable[..., tuple[Array, Any]], args: tuple, is_linear: bool) -> tuple[Array, Any]:
-    """`is_linear` says that the scalar is linear in the first argument, an array."""
+    if not is_traced(args):
+        return fn(*args)
     dynamic, static = eqx.partition(args, eqx.is_array)
     program, result = jax.make_jaxpr(lambda x: fn(*eqx.combine(x, static)), return_shape=True)(
         dynamic
     )
-    leaves = (*program.consts, *jax.tree.leaves(dynamic))
-    linear = len(program.consts) if is_linear else None
-    outputs = _bind(leaves, [], program=program.jaxpr, wanted=(), depth=0, linear=linear)
-    return jax.tree.unflatten(jax.tree.structure(result), outputs)
+    # A jaxpr holds its constants, which may be tracers, and this one is kept as a parameter.
+    leaves, program = [*program.consts, *jax.tree.leaves(dynamic)], program.with_consts([])
+    structure, like = jax.tree.structure(result), result[0]
+    if like.shape == () and like.dtype.kind == "f":
+        return structure.unflatten(_bind(leaves, [], program=program, **_PLAIN, linear=None))
 
-
-def array(
-    fn: Callable[..., tuple[Array, Any]], like: jax.ShapeDtypeStruct, *args: Any
-) -> tuple[Array, Any]:
-    """As `scalar`, for a result y shaped as `like`: y is the gradient in u of Re Σ u·y."""
-
-    def paired(weights: Array, *args: Any) -> tuple[Array, Any]:
-        result, constants = fn(*args)
-        return jnp.sum(weights * result).real, constants
+    def paired(weights: Array, *leaves: Array) -> list[Array]:
+        first, *rest = jax.core.eval_jaxpr(program, [], *leaves)
+        return [jnp.sum(weights * first).real, *rest]
 
     zeros = jnp.zeros(like.shape, like.dtype)
-    return jax.grad(lambda weights: _call(paired, (weights, *args), True), has_aux=True)(zeros)
+    pairing = jax.make_jaxpr(paired)(zeros, *leaves)
+
+    def call(weights: Array) -> tuple[Array, list[Array]]:
+        total, *rest = _bind([weights, *leaves], [], program=pairing, **_PLAIN, linear=0)
+        return total, rest
+
+    first, rest = jax.grad(call, has_aux=True)(zeros)
+    return structure.unflatten([first, *rest])
 
 
 def with_adjoint(
@@ -72,6 +75,8 @@ def with_adjoint(
     `backward(saved, cotangent, moving, inputs, *constants)` returns the cotangent of `inputs`.
     `moving` marks the leaves that need one; the others may be `None`.
     """
+    if not is_traced(inputs, constants):
+        return forward(inputs, *constants)[0]
     dynamic, static = eqx.partition((inputs, constants), eqx.is_array)
 
     def arguments(dynamic: Any) -> tuple[Any, ...]:
@@ -105,7 +110,7 @@ def _instantiated(cotangent: Any) -> Any:
 
 def constant(tree: Any) -> Any:
     """`tree`, as a constant to autodiff."""
-    return jax.tree.map(lambda x: lax.stop_gradient(x) if eqx.is_array(x) else x, tree)
+    return jax.tree.map(lambda x: lax.stop_gradient(x) if is_traced(x) else x, tree)
 
 
 def _evaluate(
@@ -133,15 +138,14 @@ def _evaluate(
         return _loop(inner, operands)
     leaves, tangents = _split(operands, program, directions)
     if linear is not None and directions == ((linear,),) and linear not in wanted:
-        # This is the reverse derivative of an `array`: one reverse pass, not the change of one.
+        # This is the reverse derivative of an array: one reverse pass, not the change of one.
         leaves[linear] = tangents.pop()[linear]
     # A `custom_vjp` refuses `jvp` until `grad` has opened it, so `grad` sees all that moves.
     active = sorted(set(wanted).union(*tangents))
 
     def run(moving: dict[int, Array]) -> tuple[Array, list[Array]]:
         inputs = [moving.get(index, leaf) for index, leaf in enumerate(leaves)]
-        split = len(program.constvars)
-        outputs = jax.core.eval_jaxpr(program, inputs[:split], *inputs[split:])
+        outputs = jax.core.eval_jaxpr(program, program.consts, *inputs)
         return outputs[0], outputs
 
     def derivative(order: int, moving: dict[int, Array]) -> list[Array]:
@@ -159,7 +163,7 @@ def _split(
     operands: Sequence[Any], program: core.Jaxpr, directions: tuple[Leaves, ...]
 ) -> tuple[list[Any], list[dict[int, Any]]]:
     rest = iter(operands)
-    leaves = [next(rest) for _ in (*program.constvars, *program.invars)]
+    leaves = [next(rest) for _ in program.invars]
     return leaves, [{index: next(rest) for index in direction} for direction in directions]
 
 
@@ -189,7 +193,7 @@ def _abstract(
     **_: Any,
 ) -> list[Any]:
     batch = jnp.broadcast_shapes(*(operand.shape[:depth] for operand in operands))
-    inputs = [*program.constvars, *program.invars]
+    inputs = program.invars
     results = [*([] if directions else program.outvars), *(inputs[index] for index in wanted)]
     if not depth:
         return [var.aval for var in results]
@@ -265,8 +269,11 @@ def _transpose(
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, depth: int, **params: Any
-) -> tuple[list[Array], list[int]]:
+    _: Any, operands: Sequence[Array], axes: Sequence[int | None], *, depth: int, **params: Any
+) -> tuple[list[Array], list[int | None]]:
+    if all(axis is None for axis in axes):
+        results = _derivative.bind(*operands, depth=depth, **params)
+        return results, [None] * len(results)
     leading = [
         jnp.expand_dims(x, 0) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(operands, axes, strict=True)
@@ -289,5 +296,5 @@ _derivative.def_impl(
 _derivative.def_abstract_eval(_abstract)
 ad.primitive_jvps[_derivative] = _jvp
 ad.primitive_transposes[_derivative] = _transpose
-batching.primitive_batchers[_derivative] = _batch
+batching.fancy_primitive_batchers[_derivative] = _batch
 mlir.register_lowering(_derivative, mlir.lower_fun(_evaluate, multiple_results=True))

@@ -22,10 +22,10 @@ It is JAX's own run-time error, a `RuntimeError`, since a compiled program can r
 def checked(value: Array, code: Any, messages: tuple[str, ...]) -> Array:
     """`value`, or a `Refusal` with `messages[code - 1]` if the integer or boolean is not 0."""
     if not isinstance(code, Tracer):
-        if worst := int(np.max(code)):
+        if worst := int(np.asarray(code).max()):
             raise Refusal(messages[worst - 1])
         return value
-    worst = unvmap_max(jnp.max(lax.stop_gradient(code)).astype(jnp.int32))
+    worst = unvmap_max(jnp.max(code).astype(jnp.int32))
     one = lax.cond(worst > 0, lambda: _fail.bind(worst, messages=messages), lambda: jnp.int32(1))
     # The gradient needs this factor too, so `jit(grad(...))` cannot drop the check as dead code.
     return value * one.astype(value.dtype)

@@ -19,14 +19,15 @@ from jaxspec import functions
 from jaxspec._jax.derivatives import constant
 from jaxspec._jax.errors import checked
 from jaxspec.arrays import floating
-from jaxspec.methods import exact
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.checks import as_square
+from jaxspec.methods.exact import Exact
 from jaxspec.methods.gibbs import Averages, averages
 from jaxspec.operators import AbstractOperator, PauliSum
 from jaxspec.optim import Fit, minimize
 from jaxspec.verbs.bounds import bounds
 from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
+from jaxspec.verbs.entries import entries
 from jaxspec.verbs.spectrum import spectra
 from jaxspec.verbs.sums import log_trace_exp
 
@@ -138,8 +139,8 @@ class GibbsState(NamedTuple):
 
     def to_dense(self) -> Array:
         """The density matrix, for a few qubits."""
-        found = exact.decompose(functions.relative_exp, -exact.dense(self.hamiltonian))
-        weights = found.apply(functions.relative_exp.below(found.hull.upper))
+        rows, cols = np.indices(self.hamiltonian.shape)
+        weights = entries(functions.relative_exp, -self.hamiltonian, rows, cols, method=Exact())
         return weights / jnp.trace(weights).real
 
     def __repr__(self) -> str:

@@ -1,89 +1,117 @@
-"""What every method of estimating tr f(A) takes and returns."""
+"""The questions that a verb may put to a method."""
 
 import abc
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
 
 import equinox as eqx
-import jax.numpy as jnp
-import numpy as np
-import scipy.special
 from jax import Array
-from jax.core import Tracer
 
+from jaxspec import functions
 from jaxspec.functions import SpectralFunction
-from jaxspec.methods.status import Status
-from jaxspec.operators import AbstractOperator, Interval
+from jaxspec.methods.estimate import Estimate
+from jaxspec.methods.measure import AbstractMeasure
+from jaxspec.methods.status import combined
+from jaxspec.methods.tolerance import Tolerance
+from jaxspec.operators.base import AbstractOperator
+from jaxspec.operators.sandwich import Gram
 
-
-class Estimate(eqx.Module):
-    """A spectral sum with its error bar. Only `value` has derivatives."""
-
-    value: Array
-    """The estimate; NaN if it was refused."""
-    stderr: Array
-    """Its standard error: probe noise, truncation and round-off together."""
-    status: Any
-    """A `Status`, which prints the cause of a refusal and its remedy."""
-    bounds: Interval
-    """The interval that held the spectrum, after any preconditioning."""
-    degree: Array
-    """The polynomial degree reached."""
-    probes: Array
-    """The number of probes."""
-    matvecs: Array
-    """Matrix-vector products in the bounds, the deflation and the recurrence."""
-    freedom: Array
-    """The degrees of freedom of `stderr`."""
-    floor: Array
-    """The part of `stderr` that more probes would not reduce."""
-
-    @property
-    def ok(self) -> Array:
-        """Whether every check passed and any tolerance was met."""
-        return self.status == Status.ok
-
-    def half_width(self, level: float = 0.95) -> Array:
-        """Half the length of the confidence interval, by Student's t."""
-        if not 0 < level < 1:
-            raise ValueError(f"`level` is a probability such as 0.95, not {level}.")
-        reciprocals = np.linspace(1e-9, 1, 257)
-        quantiles = scipy.special.stdtrit(1 / reciprocals, (1 + level) / 2)
-        quantile = jnp.interp(1 / self.freedom, reciprocals, quantiles)
-        return self.stderr * quantile.astype(self.stderr.dtype)
-
-    def interval(self, level: float = 0.95) -> Interval:
-        """The confidence interval."""
-        return Interval(self.value - self.half_width(level), self.value + self.half_width(level))
-
-    def __repr__(self) -> str:
-        if isinstance(self.value, Tracer) or np.ndim(self.value):
-            return f"Estimate(value={self.value}, stderr={self.stderr})"
-        if np.isnan(self.value):
-            return f"Estimate(refused: {Status[self.status]})"
-        return (
-            f"Estimate({self.value:.8g} ± {self.stderr:.2g}, degree {self.degree}, "
-            f"{self.probes} probes, {self.matvecs} products, {Status[self.status]})"
-        )
+type Key = Array | None
+type Answer = tuple[Array, Any]
+"""An array and its `Status`. The verb acts on the status."""
+type Places = tuple[Array, Array] | None
+"""Vectors of rows and of columns, each from 0 to n − 1, or `None` for the diagonal."""
 
 
 class AbstractMethod(eqx.Module):
-    """A way to estimate tr f(A)."""
+    """A way to answer questions about f(A).
 
-    needs_key: ClassVar[bool] = True
+    A is square and not empty, and a block has A's dtype, with columns that are zero or of about
+    unit size. Each question is called eagerly or under any transformation, so a method compiles
+    its own answer and gives it derivatives. A method that needs a key says so if it gets `None`.
+    """
 
     @abc.abstractmethod
-    def estimate(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Estimate:
-        """The estimate for a square, non-empty operator. The verb acts on its status."""
+    def trace(
+        self, f: SpectralFunction, A: AbstractOperator, key: Key, tolerance: Tolerance | None = None
+    ) -> Estimate:
+        """tr f(A), with f taken `below` the upper bound that the estimate reports."""
 
-    def for_reuse(
-        self, f: SpectralFunction, operator: AbstractOperator, key: Array
-    ) -> AbstractOperator:
-        """The operator, with any costly set-up that several estimates can share."""
-        return operator
+    def singular_sum(
+        self, f: SpectralFunction, X: AbstractOperator, smoothing: Array, key: Key
+    ) -> Estimate:
+        """Σ f(σ² + smoothing) over the singular values of a matrix that is not wide."""
+        return self.trace(f, Gram(X).shift(smoothing), key)
 
+    def product(
+        self, f: SpectralFunction, A: AbstractOperator, block: Array, key: Key, rtol: Array | None
+    ) -> Answer:
+        """f(A) V, refused unless each column is within `rtol`, or 1%, of its own size."""
+        self._cannot("f(A)v")
 
-def error_bar(noise: Array, freedom: Array, floor: Array) -> tuple[Array, Array]:
-    """The standard error of sampling noise and a known floor together, and its freedom."""
-    stderr = jnp.hypot(noise, floor)
-    ratio = jnp.where((noise > 0) & (noise < jnp.inf), stderr / noise, 1e2)
-    return stderr, jnp.minimum(freedom * ratio**4, 1e6)
+    def forms(
+        self, f: SpectralFunction, A: AbstractOperator, block: Array, key: Key, rtol: Array | None
+    ) -> Answer:
+        """vᴴ f(A) v for each column, to the accuracy of `product`."""
+        self._cannot("vᴴf(A)v")
+
+    def solve(
+        self, A: AbstractOperator, block: Array, key: Key, rtol: Array | None, throw: bool
+    ) -> Answer:
+        """A⁻¹ V. With `throw`, a solve that fails inside a derivative raises."""
+        self._cannot("solves")
+
+    def inverse_forms(self, A: AbstractOperator, block: Array, key: Key) -> Answer:
+        """vᴴ A⁻¹ v for each column."""
+        self._cannot("solves")
+
+    def gaussian(self, A: AbstractOperator, block: Array, key: Key) -> tuple[Array, Array, Any]:
+        """log det A, the `inverse_forms`, and a status. A method may share work between them."""
+        logdet = self.trace(functions.log, A, key)
+        forms, status = self.inverse_forms(A, block, key)
+        return logdet.value, forms, combined(logdet.status, status)
+
+    def entries(
+        self, f: SpectralFunction, A: AbstractOperator, places: Places, key: Key
+    ) -> Estimate:
+        """Entries of f(A), whose error bars will not be read. The diagonal is real."""
+        return self.estimate_entries(f, A, places, key, None)
+
+    def estimate_entries(
+        self,
+        f: SpectralFunction,
+        A: AbstractOperator,
+        places: Places,
+        key: Key,
+        tolerance: Tolerance | None,
+    ) -> Estimate:
+        """The same, with an error bar that holds for each."""
+        self._cannot("entries of f(A)")
+
+    def log_diagonal_exp(self, A: AbstractOperator, key: Key) -> Answer:
+        """log exp(A)_ii."""
+        self._cannot("entries of f(A)")
+
+    def enclosure(self, A: AbstractOperator, key: Key) -> Answer:
+        """A lower and an upper bound on the spectrum, as a vector."""
+        self._cannot("bounds")
+
+    def measures(
+        self,
+        f: SpectralFunction | None,
+        A: AbstractOperator,
+        observables: tuple[AbstractOperator | None, ...],
+        key: Key,
+    ) -> tuple[AbstractMeasure, ...]:
+        """A spectral measure that resolves f for each observable, where `None` is the identity."""
+        self._cannot("a spectrum, which stores moments up to one degree")
+
+    def prepare(self, f: Callable[[Array], Array], A: Any, *, key: Key = None) -> Self:
+        """This method with any set-up done for f and A, so that a loop pays for it once."""
+        return self
+
+    def _cannot(self, what: str) -> NoReturn:
+        raise ValueError(
+            f"{type(self).__name__} estimates only traces, not {what}. Leave `method` out, or pass "
+            "Chebyshev() or Exact()."
+        )

@@ -19,33 +19,45 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxspec._jax.control_flow import cond, while_loop
+from jaxspec._jax.staging import stage
 from jaxspec.arrays import inner
-from jaxspec.methods.passenger import Passenger, shared_product
-from jaxspec.operators import AbstractOperator, Interval
+from jaxspec.operators.base import AbstractOperator, Interval
 
 FAILURE_PROBABILITY = 1e-4
 
+# Each round adds this many steps, or a sixth of those so far, which wastes a twelfth on average.
 _FIRST_STEPS = 8
 # A large dense product takes this many columns for about the time of one.
 _STARTS, _ROWS_FOR_STARTS = 8, 1000
-_SECTIONS, _ROUNDS = 32, 6
+# Each end is bracketed by this many cuts into this many sections.
+_ROUNDS, _SECTIONS = 6, 32
 RESOLUTION = 16 / _SECTIONS**_ROUNDS
 """How finely the ends are located, relative to the largest eigenvalue."""
+NODES = 24
+"""The size of the Gauss quadrature that a search leaves behind."""
 
 
 class Search(NamedTuple):
-    """What Lanczos has found after `steps` products."""
+    """What Lanczos has found after `steps` products with each start vector."""
 
     certified: Interval
     """Holds the spectrum, except with `FAILURE_PROBABILITY`."""
     hull: Interval
     """The extreme Ritz values, which the spectrum reaches."""
+    earlier: Interval
+    """The same, one round before."""
     steps: Array
     matvecs: Array
-    diagonal: Array
-    off_diagonal: Array
-    """The first start vector's tridiagonal matrix, padded with zeros."""
-    passenger: Passenger | None
+    tridiagonal: Array
+    """The start of the first vector's diagonal and off-diagonal, of shape (2, NODES)."""
+
+
+class _Lanczos(NamedTuple):
+    previous: Array
+    current: Array
+    beta: Array
+    tridiagonals: Array  # (2, start vectors, limit)
 
 
 def search(
@@ -54,69 +66,93 @@ def search(
     scale: Array,
     limit: int,
     enough: Callable[[Search], Array],
-    skip: Array,
-    passenger: Passenger | None = None,
+    skip: Array | bool = False,
 ) -> Search:
     """Run Lanczos until it has found `enough`, for at most `limit` steps; for none if `skip`.
 
-    `scale` is a typical eigenvalue, which keeps squared norms in range.
+    `scale` is a typical eigenvalue, which keeps squared norms in range. `enough` is a pytree.
     """
-    rows, real = operator.shape[0], operator.real_dtype
-    floor = jnp.finfo(real).eps ** 2
+    rows = operator.shape[0]
     width = _STARTS if operator.is_dense and rows >= _ROWS_FOR_STARTS else 1
     overlap = (FAILURE_PROBABILITY / 2) ** (1 / width) / math.sqrt(2 * rows / math.pi)
-
-    def step(index: Array, state: tuple) -> tuple:
-        previous, current, beta, diagonals, off_diagonals, passenger = state
-        image, passenger = shared_product(operator, current, passenger)
-        image = image / scale - beta * previous
-        alpha = inner(current, image)
-        image = image - alpha[None, :] * current
-        beta = jnp.sqrt(inner(image, image))[None, :]
-        # At a breakdown, any unit vector starts a block whose Ritz values are as true as before.
-        following = jnp.where(beta > floor, image / jnp.maximum(beta, floor), current)
-        beta = jnp.maximum(beta, floor)
-        entries = diagonals.at[:, index].set(alpha), off_diagonals.at[:, index].set(beta[0])
-        return current, following, beta, *entries, passenger
+    nothing, needed = _unsearched(scale.dtype), scale.dtype.type(overlap**-2)
 
     def extend(state: tuple) -> tuple:
         _, found, lanczos = state
-        more = jnp.maximum(_FIRST_STEPS if width == 1 else _FIRST_STEPS // 2, found.steps // 6)
-        steps = jnp.minimum(found.steps + more, limit)
-        lanczos = lax.fori_loop(found.steps, steps, step, lanczos)
-        *_, beta, diagonals, off_diagonals, passenger = lanczos
-        each = jax.vmap(lambda a, b: _ends(a, b, steps, overlap))(diagonals, off_diagonals)
-        ends = scale * each.max(axis=0)
-        certified, hull = Interval(-ends[0], ends[1]), Interval(-ends[2], ends[3])
-        first = scale * diagonals[0], scale * off_diagonals[0]
-        found = Search(certified, hull, steps, steps * width, *first, passenger)
-        return enough(found) | (steps >= limit) | jnp.isnan(beta).any(), found, lanczos
+        lanczos, steps = _advance(operator, scale, lanczos, found.steps)
+        return *_judge(lanczos.tridiagonals, steps, scale, needed, found.hull, enough), lanczos
 
-    def run(nothing: Search) -> Search:
-        start = jax.random.normal(key, (rows, width), operator.dtype)
-        start /= jnp.sqrt(inner(start, start))[None, :]
-        zeros = jnp.zeros((width, limit), real)
-        lanczos = (jnp.zeros_like(start), start, zeros[:, :1].T, zeros, zeros, passenger)
-        return lax.while_loop(lambda state: ~state[0], extend, (skip, nothing, lanczos))[1]
+    def run() -> Search:
+        lanczos = _start((rows, width), operator.dtype, max(limit, NODES), key)
+        return while_loop(lambda state: state[0], extend, (True, nothing, lanczos))[1]
 
-    return lax.cond(skip, lambda nothing: nothing, run, unsearched(real, limit, passenger))
+    return cond(skip, lambda: nothing, run)
 
 
-def unsearched(dtype: np.dtype, limit: int, passenger: Passenger | None) -> Search:
-    """The state before the first step."""
-    zeros, infinity = jnp.zeros(limit, dtype), jnp.asarray(jnp.inf, dtype)
-    anywhere = Interval(-infinity, infinity)
-    return Search(anywhere, anywhere, jnp.int32(0), jnp.int32(0), zeros, zeros, passenger)
+def _unsearched(dtype: np.dtype) -> Search:
+    anywhere, none = Interval(dtype.type(-np.inf), dtype.type(np.inf)), np.int32(0)
+    return Search(anywhere, anywhere, anywhere, none, none, np.zeros((2, NODES), dtype))  # pyright: ignore
 
 
-def _ends(diagonal: Array, off_diagonal: Array, steps: Array, overlap: float) -> Array:
+@stage
+def _start(shape: tuple[int, int], dtype: np.dtype, limit: int, key: Array) -> _Lanczos:
+    start = jax.random.normal(key, shape, dtype)
+    start *= lax.rsqrt(inner(start, start))[None, :]
+    zeros = jnp.zeros((2, shape[1], limit), start.real.dtype)
+    return _Lanczos(jnp.zeros_like(start), start, jnp.zeros((1, shape[1]), zeros.dtype), zeros)
+
+
+@stage
+def _advance(
+    operator: AbstractOperator, scale: Array, lanczos: _Lanczos, done: Array
+) -> tuple[_Lanczos, Array]:
+    """One round of Lanczos' recurrence on A / scale, and the number of steps so far."""
+    _, width, limit = lanczos.tridiagonals.shape
+    floor = jnp.finfo(scale.dtype).eps ** 2
+
+    def step(index: Array, state: _Lanczos) -> _Lanczos:
+        previous, current, beta, tridiagonals = state
+        image = operator.matmat(current) / scale - beta * previous
+        alpha = inner(current, image)[None, :]
+        image = image - alpha * current
+        beta = jnp.maximum(jnp.sqrt(inner(image, image))[None, :], floor)
+        # At a breakdown, any unit vector starts a block whose Ritz values are as true as before.
+        following = jnp.where(beta > floor, image / beta, current)
+        column = jnp.vstack([alpha, beta])
+        tridiagonals = lax.dynamic_update_index_in_dim(tridiagonals, column, index, 2)
+        return _Lanczos(current, following, beta, tridiagonals)
+
+    more = jnp.maximum(_FIRST_STEPS if width == 1 else _FIRST_STEPS // 2, done // 6)
+    steps = jnp.minimum(done + more, limit)
+    return lax.fori_loop(done, steps, step, lanczos), steps
+
+
+@stage
+def _judge(
+    tridiagonals: Array,
+    steps: Array,
+    scale: Array,
+    needed: Array,
+    earlier: Interval,
+    enough: Callable[[Search], Array],
+) -> tuple[Array, Search]:
+    """Whether to go on, and what the steps so far show."""
+    _, width, limit = tridiagonals.shape
+    ends = scale * jax.vmap(_ends, (0, 0, None, None))(*tridiagonals, steps, needed).max(axis=0)
+    certified, hull = Interval(-ends[0], ends[1]), Interval(-ends[2], ends[3])
+    first = scale * tridiagonals[:, 0, :NODES]
+    found = Search(certified, hull, earlier, steps, steps * width, first)
+    return ~enough(found) & (steps < limit) & jnp.isfinite(hull.upper), found
+
+
+def _ends(diagonal: Array, off_diagonal: Array, steps: Array, certain: Array) -> Array:
     """The certified upper ends for −A and A, and then their largest Ritz values.
 
     Each is the point past which a condition on p_j(t) holds, and all four are narrowed together.
     """
     dtype = diagonal.dtype
     signs = jnp.array([[-1], [1], [-1], [1]], dtype)
-    needed = jnp.array([[overlap**-2], [overlap**-2], [0], [0]], dtype)
+    needed = certain * jnp.array([[1], [1], [0], [0]], dtype)
     grid = jnp.arange(1, _SECTIONS + 1, dtype=dtype)[None, :]
 
     def beyond(points: Array) -> Array:
@@ -142,10 +178,10 @@ def _ends(diagonal: Array, off_diagonal: Array, steps: Array, overlap: float) ->
     return jnp.where(low < 2.9 * size, low + width * (needed > 0), jnp.inf)[:, 0]
 
 
-def quadrature(found: Search, nodes: int) -> tuple[Array, Array]:
+def quadrature(found: Search) -> tuple[Array, Array]:
     """Gauss's nodes and weights for the start vector's spectral measure, from the first steps."""
-    index = jnp.arange(min(nodes, len(found.diagonal)))
-    diagonal = jnp.where(index < found.steps, found.diagonal[index], found.diagonal[0])
-    below = jnp.diag(jnp.where(index[1:] < found.steps, found.off_diagonal[index[:-1]], 0), -1)
+    index, (diagonal, off_diagonal) = jnp.arange(NODES), found.tridiagonal
+    diagonal = jnp.where(index < found.steps, diagonal, diagonal[0])
+    below = jnp.diag(jnp.where(index[1:] < found.steps, off_diagonal[:-1], 0), -1)
     points, vectors = jnp.linalg.eigh(jnp.diag(diagonal) + below + below.T)
     return points, vectors[0] ** 2

@@ -51,6 +51,18 @@ def clearance(f: SpectralFunction, hull: Interval) -> tuple[Array, Array]:
     return gaps / jnp.where(size > 0, size, 1), jnp.isfinite(f(domain)) & jnp.isfinite(domain)
 
 
+def touches_infinite_slope(f: SpectralFunction, hull: Interval, within: Array | float) -> Array:
+    """Whether `hull` comes `within` this relative distance of a point where f is finite and f′ is
+    not, as √x and x log x are at 0. A bounded slope settles as the point nears, and these grow."""
+    gaps, closed = clearance(f, hull)
+    ends, size = jnp.stack(f.support(gaps.dtype)), jnp.max(abs(jnp.stack(hull)))
+    inward = jnp.array([1, -1], gaps.dtype) * jnp.where(size > 0, size, 1)
+    ends = jnp.where(closed, ends, jnp.stack(hull))
+    shares = jnp.where(ends == 0, 1e-9, jnp.finfo(gaps.dtype).eps).astype(gaps.dtype)
+    near, far = (abs(f.derivative(ends + inward * k * shares)) for k in (1, 1e3))
+    return jnp.any(closed & (gaps <= within) & (near > 1.05 * far))
+
+
 def domain_status(f: SpectralFunction, hull: Interval, rounding: Array | float) -> Any:
     """Whether f suits a spectrum that reaches both ends of `hull`.
 
@@ -63,10 +75,15 @@ def domain_status(f: SpectralFunction, hull: Interval, rounding: Array | float) 
     return first_failure(
         (outside[0] & (f.support(gaps.dtype).lower == 0), Status.not_positive),
         (outside.any(), Status.outside_domain),
-        (jnp.any(~closed & (gaps < 4 * rounding)), Status.ill_conditioned),
+        (jnp.any(~closed & (gaps < 4 * rounding)), at_round_off(gaps.dtype)),
         (jnp.isnan(values).any(), Status.outside_domain),
         (jnp.isinf(values).any(), Status.overflow),
     )
+
+
+def at_round_off(dtype: Any) -> Any:
+    """The status of a pole within round-off of the spectrum, which float32 cannot call singular."""
+    return Status.singular if jnp.finfo(dtype).bits == 64 else Status.ill_conditioned
 
 
 def as_square(A: Any) -> AbstractOperator:

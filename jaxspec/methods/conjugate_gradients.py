@@ -5,6 +5,8 @@ The columns share each product with A, and each keeps its own step lengths.
 
 from typing import Any, NamedTuple
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -27,8 +29,6 @@ class System(NamedTuple):
     """W, with WᴴW close to A⁻¹."""
     inspection: Inspection
     max_steps: int
-    guess: Array | None = None
-    """A direction for each column, along which to take the first step."""
 
     @classmethod
     def of(
@@ -89,37 +89,37 @@ def solve(system: System, block: Array, target: Target, throw: bool) -> tuple[Ar
     return whole(solution), status
 
 
-class Iterate(NamedTuple):
-    """The state of conjugate gradients. A step is a turn and a move, for the `active` columns."""
+@eqx.filter_custom_jvp
+def inverse_forms(system: System, block: Array) -> tuple[Array, Any]:
+    """yᴴA⁻¹y for each column, and a status.
 
-    solution: Array
-    residual: Array
-    direction: Array
-    energy: Array
-    """rᴴz at the last turn."""
-
-    @classmethod
-    def at(cls, solution: Array, residual: Array) -> Iterate:
-        """The state before the first turn."""
-        ones = jnp.ones(residual.shape[1], residual.real.dtype)
-        return cls(solution, residual, jnp.zeros_like(residual), ones)
-
-    def turned(self, z: Array, active: Array) -> Iterate:
-        """With the next direction, given the preconditioned residual."""
-        energy = inner(self.residual, z)
-        beta = _ratio(energy, self.energy, active)
-        return self._replace(direction=z + beta * self.direction, energy=energy)
-
-    def moved(self, image: Array, active: Array) -> tuple[Iterate, Array]:
-        """At the minimum along p, given A p, and whether pᴴAp > 0, without which it stays."""
-        curvature = inner(self.direction, image)
-        alpha = _ratio(self.energy, curvature, active & (curvature > 0))
-        solution, residual = self.solution + alpha * self.direction, self.residual - alpha * image
-        return self._replace(solution=solution, residual=residual), curvature > 0
+    It is the maximum over x of 2 yᴴx − xᴴAx, where x need not move: a gradient takes no new solve.
+    """
+    solution, status = _maximizer(system, block)
+    return _stationary(system.operator, block, solution), status
 
 
-def _ratio(top: Array, bottom: Array, wanted: Array) -> Array:
-    return jnp.where(wanted, top / jnp.where(wanted, bottom, 1), 0)[None, :]
+@inverse_forms.def_jvp
+def _inverse_forms_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    (system, block), (moved, change) = primals, tangents
+    solution, status = _maximizer(system, block)
+    forms, slopes = eqx.filter_jvp(
+        lambda operator, block: _stationary(operator, block, solution),
+        (system.operator, block),
+        (moved.operator, change),
+    )
+    return (forms, status), (slopes, jax.tree.map(lambda _: None, status))
+
+
+def _maximizer(system: System, block: Array) -> tuple[Array, Any]:
+    """The gradient's error is of first order in the residual, and the value's of second."""
+    target = Target.of(None, block.real.dtype)
+    aim = jnp.full_like(target.aim, float(jnp.finfo(block.dtype).eps) ** (2 / 3))
+    return solve(system, block, target._replace(aim=aim), throw=False)
+
+
+def _stationary(operator: AbstractOperator, block: Array, solution: Array) -> Array:
+    return inner(solution, 2 * block - operator.matmat(solution))
 
 
 class _Progress(NamedTuple):
@@ -153,13 +153,6 @@ def iterate(system: System, block: Array, target: Target) -> tuple[Array, Any]:
         return at._replace(residual=residual), carry[1] + 1
 
     start = _Progress(jnp.zeros_like(block), block, jnp.int32(0), jnp.asarray(False))
-    if system.guess is not None:
-        # The best multiple of a guess does no harm, even to the solve of a derivative.
-        guess = normalized(jnp.nan_to_num(system.guess, posinf=0, neginf=0))[0]
-        image = system.operator.matmat(guess) / scale
-        curvature = inner(guess, image)
-        length = _ratio(inner(guess, block), curvature, curvature > 0)
-        start = start._replace(solution=length * guess, residual=block - length * image)
     end, _ = lax.while_loop(proceed, restart, (start, jnp.int32(0)))
     stopped_short = misses(end) | (end.steps >= system.max_steps)
     failure = first_failure(
@@ -172,21 +165,26 @@ def _descend(system: System, start: _Progress, goals: Array) -> _Progress:
     """Conjugate gradients on A / scale, until each updated ‖r‖² is within its goal."""
     scale, factor = system.inspection.scale, system.factor
 
-    def unfinished(at: Iterate) -> Array:
-        return inner(at.residual, at.residual) > goals
+    def ratio(top: Array, bottom: Array, wanted: Array) -> Array:
+        return jnp.where(wanted, top / jnp.where(wanted, bottom, 1), 0)[None, :]
 
     def step(carry: tuple) -> tuple:
-        at, active, steps, _ = carry
-        z = at.residual if factor is None else scale * factor.rmatmat(factor.matmat(at.residual))
-        at = at.turned(z, active)
-        at, is_convex = at.moved(system.operator.matmat(at.direction) / scale, active)
-        return at, unfinished(at), steps + 1, jnp.any(active & ~is_convex)
+        (x, r, steps, _), p, last_energy, active = carry
+        z = r if factor is None else scale * factor.rmatmat(factor.matmat(r))
+        energy = inner(r, z)
+        p = z + ratio(energy, last_energy, active) * p
+        image = system.operator.matmat(p) / scale
+        curvature = inner(p, image)
+        alpha = ratio(energy, curvature, active & (curvature > 0))
+        at = _Progress(
+            x + alpha * p, r - alpha * image, steps + 1, (active & ~(curvature > 0)).any()
+        )
+        return at, p, energy, inner(at.residual, at.residual) > goals
 
     def proceed(carry: tuple) -> Array:
-        _, active, steps, indefinite = carry
-        return active.any() & ~indefinite & (steps < system.max_steps)
+        at, *_, active = carry
+        return active.any() & ~at.indefinite & (at.steps < system.max_steps)
 
-    at = Iterate.at(start.solution, start.residual)
-    first = at, unfinished(at), start.steps, start.indefinite
-    at, _, *rest = lax.while_loop(proceed, step, first)
-    return _Progress(at.solution, at.residual, *rest)
+    active = inner(start.residual, start.residual) > goals
+    first = start, jnp.zeros_like(start.residual), jnp.ones_like(goals), active
+    return lax.while_loop(proceed, step, first)[0]

@@ -15,7 +15,7 @@ from jax.tree_util import Partial
 from jaxspec._jax.derivatives import constant
 from jaxspec._jax.devices import compiled
 from jaxspec.functions import SpectralFunction
-from jaxspec.methods.base import Estimate
+from jaxspec.methods.estimate import Estimate
 from jaxspec.methods.measure import AbstractMeasure
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
 

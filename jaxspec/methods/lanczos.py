@@ -8,21 +8,32 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspec._jax.derivatives import constant, with_adjoint
+from jaxspec._jax.staging import stage
 from jaxspec.arrays import inner, matmul
 from jaxspec.functions import SpectralFunction
-from jaxspec.methods.base import AbstractMethod, Estimate, error_bar
-from jaxspec.methods.checks import domain_status, inspect
-from jaxspec.methods.exact import divided_differences
+from jaxspec.methods.base import AbstractMethod, Key
+from jaxspec.methods.checks import as_key, domain_status, inspect
+from jaxspec.methods.estimate import Estimate
+from jaxspec.methods.exact.spectral import divided_differences
 from jaxspec.methods.status import combined
+from jaxspec.methods.tolerance import Tolerance, drawn
 from jaxspec.operators import AbstractOperator, Interval
-from jaxspec.probes import Colored, Rademacher, positive_integer
+from jaxspec.probes import Colored, Rademacher, independent, positive_integer, require_room
 
 
 class Lanczos(AbstractMethod):
     """Gauss quadrature from `steps` reorthogonalized Lanczos steps on each probe.
 
-    The quadrature's bias is not in the error bar, and only Ritz values are checked against the
-    domain of f. Memory grows with `steps`.
+    vᴴf(A)v ≈ ‖v‖² e₁ᵀf(T)e₁ for the tridiagonal T. That bias is not in the error bar, and only Ritz
+    values are checked against the domain of f. It estimates traces and nothing else.
+
+    Args:
+        probes: A count, or a scheme from `jaxspec.probes`.
+        steps: The products for each probe. Memory grows with them.
+
+    Example:
+        >>> print(f"{js.logdet(2 * np.eye(3), key=key, method=js.Lanczos(steps=2)):.3f}")
+        2.079
     """
 
     probes: Colored
@@ -30,28 +41,38 @@ class Lanczos(AbstractMethod):
 
     def __init__(self, probes: int | Colored = 16, steps: int = 30) -> None:
         self.probes = probes if isinstance(probes, Colored) else Rademacher(probes)
-        self.steps = positive_integer(steps, "The number of steps")
+        self.steps = positive_integer(steps, "The number of steps", 2**12)
 
-    def estimate(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Estimate:
-        rows, (inspection_key, probe_key) = operator.shape[0], jax.random.split(key)
-        staged, probes = operator.symmetrized().staged(), self.probes.resolve(rows, None)
-        inspection = inspect(constant(staged), inspection_key)
-        block = probes.block(probe_key, rows, operator.dtype, 0, probes.size)
-        steps = min(self.steps, rows)
-        samples, hull = with_adjoint(
-            _forward, _backward, (staged, f), block, inspection.scale, steps
-        )
-        hull, seen = constant(hull), lax.stop_gradient(samples)
-        rounding = inspection.rounding(hull)
-        unit = jnp.maximum(jnp.max(abs(seen)), jnp.finfo(seen.dtype).tiny)
-        variance, freedom = probes.variance(seen / unit)
-        floor = 4 * steps**0.5 * rounding * jnp.sum(abs(seen)) / probes.repeats
-        noise = 0 * floor if probes.is_exact(rows) else unit * jnp.sqrt(variance)
-        stderr, freedom = error_bar(noise, freedom, floor)
-        status = combined(inspection.status, domain_status(constant(f), hull, rounding))
-        degree, count = jnp.int32(2 * steps - 1), jnp.int32(probes.size)
-        value = jnp.sum(samples) / probes.repeats
-        return Estimate(value, stderr, status, hull, degree, count, steps * count, freedom, floor)
+    def trace(
+        self, f: SpectralFunction, A: AbstractOperator, key: Key, tolerance: Tolerance | None = None
+    ) -> Estimate:
+        return drawn(_quadrature, (self, f, A), as_key(key), tolerance)
+
+
+@stage
+def _quadrature(method: Lanczos, f: SpectralFunction, A: AbstractOperator, key: Array) -> Estimate:
+    rows, (inspection_key, probe_key) = A.shape[0], independent(key, 2)
+    staged, probes = A.symmetrized().staged(), method.probes.resolve(rows, None)
+    inspection, steps = inspect(constant(staged), inspection_key), min(method.steps, rows)
+    require_room(rows * steps, probes.size, "Lower `probes` or `steps`.")
+    block = probes.block(probe_key, rows, A.dtype, 0, probes.size)
+    samples, hull = with_adjoint(_forward, _backward, (staged, f), block, inspection.scale, steps)
+    hull, seen = constant((hull, samples))
+    rounding, magnitude = inspection.rounding(hull), jnp.sum(abs(seen)) / probes.repeats
+    scatter, freedom = probes.standard_error(seen)
+    return Estimate.of(
+        "lanczos",
+        jnp.sum(samples) / probes.repeats,
+        combined(inspection.status, domain_status(constant(f), hull, rounding)),
+        hull,
+        degree=jnp.int32(2 * steps - 1),
+        probes=jnp.int32(probes.size),
+        matvecs=jnp.int32(steps * probes.size),
+        scatter=jnp.zeros_like(scatter) if probes.is_exact(rows) else scatter,
+        freedom=freedom,
+        floor=4 * steps**0.5 * rounding * magnitude,
+        magnitude=magnitude,
+    )
 
 
 class _Krylov(NamedTuple):

@@ -19,12 +19,13 @@ class Status(eqx.Enumeration):
     )
     not_linear = (
         "Products with the matrix do not add up: a Matvec is not linear in its vector, or the "
-        "matrix is singular or too ill-conditioned for its dtype. Check the function, add a shift "
-        "with A.shift(s), or use float64."
+        "matrix is too ill-conditioned for its dtype. Check the function, add a shift with "
+        "A.shift(s), or use float64."
     )
     not_hermitian = (
-        "The matrix is not Hermitian (symmetric). If only one triangle is stored, fill in the "
-        "other; otherwise pass (A + A.T.conj()) / 2, or use schatten_norm for singular values."
+        "The matrix is not Hermitian (symmetric), and this verb needs one that is. If only one "
+        "triangle is stored, fill in the other. Otherwise log |det A| is logdet(Gram(A)) / 2, and "
+        "schatten_norm sums over singular values."
     )
     not_positive = (
         "The matrix is not positive definite: it has a negative eigenvalue, outside the domain of "
@@ -38,14 +39,27 @@ class Status(eqx.Enumeration):
         "The function overflows on the spectrum. For exp use log_trace_exp; otherwise scale the "
         "matrix or use float64."
     )
+    singular = (
+        "The matrix is singular to working precision, so it is not positive definite. Add a shift "
+        "with A.shift(s)."
+    )
     ill_conditioned = (
-        "The matrix is singular or too ill-conditioned for its dtype: it is not positive definite "
-        "to working precision. Use float64 (jax.config.update('jax_enable_x64', True)), or add a "
-        "shift with A.shift(s)."
+        "The matrix is too ill-conditioned for its dtype: it is not positive definite to working "
+        "precision. Use float64 (jax.config.update('jax_enable_x64', True)), or add a shift with "
+        "A.shift(s)."
     )
     degree_limit = (
-        "The matrix is singular (not positive definite) or too ill-conditioned for max_degree. "
-        "Add a shift with A.shift(s), or use float64 with Chebyshev(max_degree=...) above 12 √κ."
+        "The matrix is too ill-conditioned for max_degree. Factor it with method=Exact(), get a "
+        "stronger preconditioner from Chebyshev().prepare, use float64 with "
+        "Chebyshev(max_degree=...) above 12 √κ, or add a shift with A.shift(s)."
+    )
+    near_singular = (
+        "The result depends on eigenvalues or singular values too close to 0 to resolve. Use "
+        "method=Exact(), float64 with a larger Chebyshev(max_degree=...), `smoothing` or a shift."
+    )
+    infinite_slope = (
+        "The derivative is infinite: an eigenvalue lies where the function has an infinite slope, "
+        "as √x and x log x have at 0. Add `smoothing` or a shift, or for XᴴX pass Gram(X)."
     )
     not_smooth = (
         "The function has a jump, a pole or too sharp a feature inside the spectrum, so its series "
@@ -64,19 +78,25 @@ class Status(eqx.Enumeration):
         "leave them out to have them found."
     )
     round_off = (
-        "Round-off is as large as the result. Use float64 "
-        "(jax.config.update('jax_enable_x64', True))."
+        "Round-off or truncation could swamp the result, which is far below the function's largest "
+        "value or very sensitive to the matrix. Use float64 (jax.config.update('jax_enable_x64', "
+        "True)), or raise Chebyshev(max_degree=...)."
     )
     bad_vector = "Non-finite input: the vector holds a NaN or an infinity. Drop or fill it."
     unconverged = (
         "The product or solve did not converge to its tolerance, which lies below round-off or "
-        "needs more than max_degree steps: the matrix may be singular or too ill-conditioned. "
+        "needs more than max_degree steps: the matrix may be too ill-conditioned, or singular. "
         "Raise rtol or Chebyshev(max_degree=...), add a shift with A.shift(s), or use float64."
     )
     unresolved = (
         "The stored moments do not resolve this function: it is too sharp for their degree, or "
         "undefined on part of their interval. Call spectrum with resolve=f or with "
         "Chebyshev(degree=Fixed(n)) for a larger n. Use count for a step, or a wider density."
+    )
+    blurred = (
+        "Many eigenvalues lie within the resolution of an end of this count, so it cannot "
+        "tell on which side they are. Call count_range, move that end, or call spectrum with "
+        "method=Exact() or Chebyshev(degree=Fixed(n)) for a larger n."
     )
     logarithm = (
         "The sum is not above its round-off and truncation, so it has no logarithm. Use float64 "

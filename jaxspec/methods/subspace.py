@@ -21,11 +21,13 @@ from jaxspec._jax.derivatives import constant
 from jaxspec._jax.devices import compiled
 from jaxspec.arrays import matmul
 from jaxspec.functions import SpectralFunction
-from jaxspec.methods.base import AbstractMethod, Estimate
+from jaxspec.methods.base import AbstractMethod, Key
 from jaxspec.methods.chebyshev.deflation import orthonormal
 from jaxspec.methods.checks import as_key, as_square, domain_status, inspect
-from jaxspec.methods.exact import Exact
+from jaxspec.methods.estimate import Estimate
+from jaxspec.methods.exact.method import Exact
 from jaxspec.methods.status import combined
+from jaxspec.methods.tolerance import Tolerance
 from jaxspec.operators import AbstractOperator, Dense, Interval
 from jaxspec.probes import positive_integer
 
@@ -50,47 +52,47 @@ class Subspace(AbstractMethod):
         self.rank, self.basis = positive_integer(rank, "rank"), None
         self.iterations = positive_integer(iterations, "iterations")
 
-    def prepare(self, f: Callable[[Array], Array], A: Any, *, key: Array) -> Subspace:
+    def prepare(self, f: Callable[[Array], Array], A: Any, *, key: Key = None) -> Subspace:
         """This method, starting from the top eigenspace of A. Preparing it again refines that."""
         basis = _top_subspace(self, constant(as_square(A)), as_key(key))
         return eqx.tree_at(lambda method: method.basis, self, basis, is_leaf=lambda x: x is None)
 
-    def estimate(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Estimate:
-        rows, diagonal = operator.shape[0], operator.diagonal()
+    @compiled
+    def trace(
+        self, f: SpectralFunction, A: AbstractOperator, key: Key, tolerance: Tolerance | None = None
+    ) -> Estimate:
+        key, rows, diagonal = as_key(key), A.shape[0], A.diagonal()
         if self.rank >= rows:
-            return Exact().estimate(f, operator, key)
+            return Exact().trace(f, A, key)
         if diagonal is None:
             raise ValueError(
-                f"Subspace needs the trace, and {operator!r} does not know its diagonal. Pass an "
+                f"Subspace needs the trace, and {A!r} does not know its diagonal. Pass an "
                 "array, or use the default method, Chebyshev."
             )
-        inspection = inspect(constant(operator), jax.random.fold_in(key, 0))
-        basis = _top_subspace(constant(self), constant(operator), jax.random.fold_in(key, 1))
-        small = matmul(basis.T.conj(), operator.matmat(basis))
+        inspection = inspect(constant(A), jax.random.fold_in(key, 0))
+        basis = _top_subspace(constant(self), constant(A), jax.random.fold_in(key, 1))
+        small = matmul(basis.T.conj(), A.matmat(basis))
         # Rounding in the product is not Hermitian, and the operator itself has been checked.
         small = (small + small.T.conj()) / 2
-        top = Exact().estimate(f, Dense(small), key)
+        top = Exact().trace(f, Dense(small), key)
 
         rest = rows - self.rank
         mean = (jnp.sum(diagonal) - jnp.trace(small)).real / rest
         # The subtraction can cancel to below what the operator has proved.
-        mean += lax.stop_gradient(jnp.clip(mean, *operator.bounds()) - mean)
+        mean += lax.stop_gradient(jnp.clip(mean, *A.bounds()) - mean)
         ends = jnp.append(jnp.linalg.eigvalsh(lax.stop_gradient(small)), lax.stop_gradient(mean))
         hull = Interval(ends.min(), ends.max())
         status = domain_status(constant(f), hull, inspection.rounding(hull))
         # A method that reports its upper bound must sum f below that bound throughout.
         value = top.value + rest * f.below(top.bounds.upper)(mean)
-        unknown = jnp.full_like(top.stderr, jnp.inf)
-        return Estimate(
+        return Estimate.of(
+            "subspace",
             value,
-            unknown,
             combined(inspection.status, status, top.status),
             Interval(hull.lower, top.bounds.upper),
-            jnp.int32(0),
-            jnp.int32(self.rank),
-            jnp.int32(self.rank * (self.iterations + 1)),
-            top.freedom,
-            top.floor,
+            matvecs=jnp.int32(self.rank * (self.iterations + 1)),
+            scatter=jnp.full_like(top.stderr, jnp.inf),
+            floor=top.floor,
         )
 
 

@@ -1,5 +1,6 @@
-"""More probes, until the error bar meets a tolerance."""
+"""Random estimates with derivatives: one, or as many as it takes to meet a tolerance."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -8,13 +9,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspec._jax import derivatives
+from jaxspec._jax.control_flow import while_loop
 from jaxspec._jax.derivatives import constant
-from jaxspec.functions import SpectralFunction
-from jaxspec.methods.base import AbstractMethod, Estimate, error_bar
-from jaxspec.methods.status import Status, combined, first_failure
-from jaxspec.operators import AbstractOperator
+from jaxspec._jax.staging import pipeline, stage
+from jaxspec.methods.estimate import Estimate, error_bar
+from jaxspec.methods.status import combined
 
-Problem = tuple[AbstractMethod, SpectralFunction, AbstractOperator]
+type Draw = Callable[..., Estimate]
+"""`draw(*problem, key)`, one estimate. It need support only `jax.grad`."""
+
+# So many estimates have eight repeats of each color, which all agree on a pair once in 128 times.
+_TRUSTED = 4
 
 
 class Tolerance(NamedTuple):
@@ -24,92 +29,105 @@ class Tolerance(NamedTuple):
     atol: Array
     max_probes: Array
 
-
-def once(problem: Problem, key: Array) -> Estimate:
-    """One estimate, whose value has derivatives of every order."""
-    return _with_value(*derivatives.scalar(_split_once, problem, key))
-
-
-def until(problem: Problem, key: Array, tolerance: Tolerance) -> Estimate:
-    """The mean of independent estimates."""
-    method, f, operator = problem
-    setup_key, key = jax.random.split(key)
-    problem = method, f, method.for_reuse(f, operator, setup_key)
-    return _with_value(*derivatives.scalar(_pooled, problem, key, tolerance))
+    def missed(self, estimate: Estimate) -> Array:
+        """For each entry, whether its interval is still too wide."""
+        return estimate.half_width() > self.atol + self.rtol * abs(estimate.value)
 
 
-def _split_once(problem: Problem, key: Array) -> tuple[Array, Estimate]:
-    method, f, operator = problem
-    result = method.estimate(f, operator, key)
+@pipeline
+def drawn(draw: Draw, problem: tuple, key: Array, tolerance: Tolerance | None) -> Estimate:
+    """One estimate, or with a tolerance the mean of several, with derivatives of every order."""
+    if tolerance is None:
+        value, result = derivatives.differentiable(_once, draw, problem, key)
+    else:
+        value, result = derivatives.differentiable(_until, draw, problem, key, tolerance)
+    return result.replace(value=value)
+
+
+def _once(draw: Draw, problem: tuple, key: Array) -> tuple[Array, Estimate]:
+    result = draw(*problem, key)
     return result.value, constant(result)
 
 
-def _with_value(value: Array, result: Estimate) -> Estimate:
-    return eqx.tree_at(lambda result: result.value, result, value)
+def _until(draw: Draw, problem: tuple, key: Array, tolerance: Tolerance) -> tuple[Array, Estimate]:
+    return derivatives.with_adjoint(_forward, _backward, problem, draw, key, tolerance)
 
 
-def _merged(pool: Estimate, count: Array, new: Estimate) -> Estimate:
-    """The mean of `count` + 1 estimates, given that of the first `count`."""
-    share = 1 / (count + 1).astype(pool.value.dtype)
-    parts, freedoms = [], []
-    for weight, part in ((1 - share, pool), (share, new)):
-        noisy = 1 - (part.floor / jnp.where(part.stderr > 0, part.stderr, 1)) ** 2
-        parts.append(weight * part.stderr * jnp.sqrt(jnp.maximum(noisy, 0)))
-        freedoms.append(jnp.maximum(part.freedom * noisy**2, 1))
-    floor = (1 - share) * pool.floor + share * new.floor
-    stderr, freedom = error_bar(jnp.hypot(*parts), (count > 0) * freedoms[0] + freedoms[1], floor)
-    return Estimate(
-        pool.value + share * (new.value - pool.value),
-        stderr,
-        combined(pool.status, new.status),
-        new.bounds,
-        jnp.maximum(pool.degree, new.degree),
-        pool.probes + new.probes,
-        pool.matvecs + new.matvecs,
-        freedom,
-        floor,
+class _Pool(NamedTuple):
+    """The mean of `count` estimates, and the key of the next."""
+
+    estimate: Estimate
+    count: Array
+    key: Array
+    unfinished: Array
+
+
+def _forward(problem: tuple, draw: Draw, key: Array, tolerance: Tolerance) -> tuple[tuple, Array]:
+    def add(pool: _Pool) -> _Pool:
+        return _pooled(pool, drawn(draw, problem, pool.key, None), tolerance)
+
+    if derivatives.is_traced(problem, key):
+        like = eqx.filter_eval_shape(drawn, draw, problem, key, None)
+        start = _Pool(jax.tree.map(jnp.zeros_like, like), jnp.int32(0), key, jnp.asarray(True))
+    else:
+        first = draw(*problem, key)
+        start = _pooled(_Pool(first, jnp.int32(0), key, jnp.asarray(True)), first, tolerance)
+    pool = while_loop(lambda pool: pool.unfinished, add, start)
+    return (pool.estimate.value, pool.estimate), pool.count
+
+
+@stage
+def _pooled(pool: _Pool, new: Estimate, tolerance: Tolerance) -> _Pool:
+    old, count = pool.estimate, pool.count + 1
+    share = 1 / count.astype(new.stderr.dtype)
+    scatter = jnp.hypot((1 - share) * old.scatter, share * new.scatter)
+    noise = jnp.hypot((1 - share) * _noise(old), share * _noise(new))
+    floor = (1 - share) * old.floor + share * new.floor
+    freedom = count * jnp.maximum(new.freedom * (_noise(new) / _nonzero(new.stderr)) ** 4, 1)
+    stderr, freedom = error_bar(jnp.where(count < _TRUSTED, noise, scatter), freedom, floor)
+    had = pool.count > 0
+    mean = new.replace(
+        value=(1 - share) * old.value + share * new.value,
+        stderr=stderr,
+        status=combined(old.status, new.status),
+        degree=jnp.maximum(old.degree, new.degree),
+        probes=had * old.probes + new.probes,
+        matvecs=had * old.matvecs + new.matvecs,
+        freedom=freedom,
+        floor=floor,
+        scatter=scatter,
     )
+    # Probes cannot help if there is no probe noise, or if the floor alone is too high.
+    could_help = (stderr > 1.05 * floor) & (stderr < jnp.inf)
+    affordable = mean.probes + new.probes <= tolerance.max_probes
+    unfinished = mean.ok & jnp.any(tolerance.missed(mean) & could_help) & affordable
+    return _Pool(mean, count, _next(pool.key), unfinished)
 
 
-def _forward(problem: Problem, key: Array, tolerance: Tolerance) -> tuple[tuple, Array]:
-    def allowed(pool: Estimate) -> Array:
-        return tolerance.atol + tolerance.rtol * abs(pool.value)
-
-    def unfinished(state: tuple[Estimate, Array]) -> Array:
-        pool, count = state
-        # Probes cannot help if there is no probe noise, or if the floor alone is too high.
-        could_help = (pool.stderr > 1.05 * pool.floor) & (pool.stderr < jnp.inf)
-        affordable = pool.probes + pool.probes // jnp.maximum(count, 1) <= tolerance.max_probes
-        return (count == 0) | pool.ok & (
-            pool.half_width() > allowed(pool)
-        ) & could_help & affordable
-
-    def add(state: tuple[Estimate, Array]) -> tuple[Estimate, Array]:
-        pool, count = state
-        return _merged(pool, count, once(problem, jax.random.fold_in(key, count))), count + 1
-
-    empty = jax.tree.map(jnp.zeros_like, eqx.filter_eval_shape(once, problem, key))
-    pool, count = lax.while_loop(unfinished, add, (empty, jnp.int32(0)))
-    status = combined(
-        pool.status, first_failure((pool.half_width() > allowed(pool), Status.tolerance))
-    )
-    return (pool.value, eqx.tree_at(lambda pool: pool.status, pool, status)), count
+def _noise(estimate: Estimate) -> Array:
+    share = estimate.floor / _nonzero(estimate.stderr)
+    return estimate.stderr * jnp.sqrt(jnp.maximum(1 - share**2, 0))
 
 
-def _pooled(problem: Problem, key: Array, tolerance: Tolerance) -> tuple[Array, Estimate]:
-    return derivatives.with_adjoint(_forward, _backward, problem, key, tolerance)
+def _nonzero(size: Array) -> Array:
+    return jnp.where(size > 0, size, 1)
+
+
+def _next(key: Array) -> Array:
+    return jax.random.fold_in(key, 2**31 - 1)
 
 
 def _backward(
-    count: Array, cotangents: tuple, moving: Any, problem: Problem, key: Array, _: Any
+    count: Array, cotangents: tuple, moving: Any, problem: tuple, draw: Draw, key: Array, _: Any
 ) -> Any:
     leaves, rest = eqx.partition(problem, moving)
 
-    def term(leaves: Problem, index: Array) -> Array:
-        result = once(eqx.combine(leaves, rest), jax.random.fold_in(key, index))
-        return result.value * cotangents[0] / count.astype(result.value.dtype)
+    def term(leaves: tuple, key: Array) -> Array:
+        value = drawn(draw, eqx.combine(leaves, rest), key, None).value
+        return jnp.sum(value * cotangents[0]).real / count.astype(value.real.dtype)
 
-    def add(index: Array, total: Any) -> Any:
-        return jax.tree.map(jnp.add, total, jax.grad(term)(leaves, index))
+    def add(_: Array, state: tuple[Any, Array]) -> tuple[Any, Array]:
+        total, key = state
+        return jax.tree.map(jnp.add, total, jax.grad(term)(leaves, key)), _next(key)
 
-    return lax.fori_loop(jnp.int32(0), count, add, jax.tree.map(jnp.zeros_like, leaves))
+    return lax.fori_loop(jnp.int32(0), count, add, (jax.tree.map(jnp.zeros_like, leaves), key))[0]

@@ -185,14 +185,6 @@ class AbstractOperator(eqx.Module):
         """Whether a product costs a pass over every entry, so that set-up may cost one too."""
         return any(child.is_dense for child in self._children())
 
-    @property
-    def gradient_columns(self) -> int:
-        """How many columns to collect before differentiating one product in the parameters.
-
-        A dense or kernel matrix pays for a pass over its entries however narrow the block is.
-        """
-        return max((child.gradient_columns for child in self._children()), default=1)
-
     def staged(self) -> AbstractOperator:
         """The same matrix with the work that all products share done now, ahead of a loop.
 

@@ -18,10 +18,6 @@ class AbstractDense(AbstractOperator):
     def is_dense(self) -> bool:
         return True
 
-    @property
-    def gradient_columns(self) -> int:
-        return max(1, min(256, min(self.shape) // 4))
-
 
 class Dense(AbstractDense):
     """A two-dimensional array.

@@ -44,11 +44,6 @@ class Kronecker(AbstractOperator):
     def is_dense(self) -> bool:
         return False
 
-    @property
-    def gradient_columns(self) -> int:
-        # Each factor already sees a wide block.
-        return 1
-
     def matmat(self, block: Array) -> Array:
         tensor = block.reshape(*self._sizes(1), block.shape[1])
         for axis, factor in enumerate(self.factors):

@@ -4,30 +4,24 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.core import Tracer
 from jax.typing import ArrayLike
 
 from jaxspec import functions
-from jaxspec._jax.derivatives import constant
+from jaxspec._jax.control_flow import is_traced
 from jaxspec._jax.devices import compiled
-from jaxspec.degree import Fixed
 from jaxspec.functions import SpectralFunction
-from jaxspec.methods.base import AbstractMethod, Estimate
-from jaxspec.methods.chebyshev import Chebyshev
-from jaxspec.methods.chebyshev.measure import SHORT
-from jaxspec.methods.chebyshev.recording import Request, record
+from jaxspec.methods.base import AbstractMethod, Key
 from jaxspec.methods.checks import as_square
+from jaxspec.methods.estimate import Estimate
 from jaxspec.methods.gibbs import log_partition
-from jaxspec.methods.interval import Knowledge
-from jaxspec.methods.measure import PLOT_DEGREE, AbstractMeasure, Eigenvalues
+from jaxspec.methods.measure import AbstractMeasure
 from jaxspec.methods.status import Status, combined, first_failure, poisoned
-from jaxspec.operators import AbstractOperator, Interval, as_operator
-from jaxspec.verbs.bounds import enclosing
-from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
+from jaxspec.operators.base import Interval
+from jaxspec.operators.convert import as_operator
+from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, finished, method_and_key
 
 _GRID_POINTS = 1024
 # A default grid goes this far past each end, in units of the interval or of a given width.
@@ -81,12 +75,17 @@ class Spectrum(eqx.Module):
     def count(self, lower: ArrayLike | None = None, upper: ArrayLike | None = None) -> Array:
         """The number of eigenvalues in [lower, upper], for ends that broadcast. `None` is no end.
 
-        An eigenvalue within about two `resolution`s of an end counts in part.
+        An eigenvalue within about two `resolution`s of an end counts in part. The count is refused
+        if a cluster there could change it by more than a few percent.
         """
-        lower, upper = -np.inf if lower is None else lower, np.inf if upper is None else upper
-        if not _traced(lower, upper) and not np.all(np.less_equal(lower, upper)):
-            raise ValueError(f"A count needs lower ≤ upper, not {lower} and {upper}.")
-        return delivered(*_count(self.measure, self._real(lower), self._real(upper)), self.throw)
+        return delivered(*_count(self.measure, *self._ends(lower, upper)), self.throw)
+
+    def count_range(
+        self, lower: ArrayLike | None = None, upper: ArrayLike | None = None
+    ) -> Interval:
+        """The least and the most that `count` could truly be, given the blur and the noise."""
+        ends, status = _count_range(self.measure, *self._ends(lower, upper))
+        return Interval(*delivered(ends, status, self.throw))
 
     def density(
         self, grid: ArrayLike | None = None, width: ArrayLike | None = None
@@ -96,18 +95,24 @@ class Spectrum(eqx.Module):
         By default x is 1,024 even steps across the spectrum, and the density has Jackson's
         damping. With `width`, no less than `resolution`, it is Σ N(x; λ_i, width²) / n instead.
         """
-        if width is not None and (np.ndim(width) or not (_traced(width) or np.greater(width, 0))):
+        if width is not None and (np.ndim(width) or not (is_traced(width) or np.greater(width, 0))):
             raise ValueError(f"`width` is one positive number, not {width}.")
         grid, width = (None if x is None else self._real(x) for x in (grid, width))
         points, density, status = _density(self.measure, grid, width)
         return points, delivered(density, status, self.throw)
+
+    def _ends(self, lower: ArrayLike | None, upper: ArrayLike | None) -> tuple[Array, Array]:
+        lower, upper = -np.inf if lower is None else lower, np.inf if upper is None else upper
+        if not is_traced(lower, upper) and not np.all(np.less_equal(lower, upper)):
+            raise ValueError(f"A count needs lower ≤ upper, not {lower} and {upper}.")
+        return self._real(lower), self._real(upper)
 
     def _real(self, x: ArrayLike) -> Array:
         return jnp.asarray(x, self.bounds.lower.dtype)
 
     def __repr__(self) -> str:
         rows, (lower, upper) = self.measure.rows, self.bounds
-        if _traced(lower) or np.ndim(lower):
+        if is_traced(lower) or np.ndim(lower):
             return f"Spectrum({rows:,} eigenvalues, bounds={eqx.tree_pformat(self.bounds)})"
         if self.status != Status.ok:
             return f"Spectrum(refused: {Status[self.status]})"
@@ -121,7 +126,7 @@ def spectrum(
     resolve: Callable[[Array], Array] | None = None,
     observable: Any = None,
     *,
-    key: Array | None = None,
+    key: Key = None,
     method: AbstractMethod = DEFAULT_METHOD,
     throw: bool = True,
 ) -> Spectrum:
@@ -135,6 +140,14 @@ def spectrum(
         key: A random key.
         method: `Exact()`, or `Chebyshev`, where `degree=Fixed(n)` sets the degree.
         throw: Whether a refusal, here or in a method of the result, is an error or a NaN.
+
+    Returns:
+        A `Spectrum`: the measure Σ_i (u_iᴴ O u_i) δ(λ_i), as far as the run resolves it.
+
+    Example:
+        >>> found = js.spectrum(np.diag([1.0, 2.0, 3.0]), key=key)
+        >>> print(f"{found.count(1.5, None):.1f} {found.sum(jnp.square):.1f}")
+        2.0 14.0
     """
     return spectra(A, resolve, [observable], key=key, method=method, throw=throw)[0]
 
@@ -144,7 +157,7 @@ def spectra(
     resolve: Callable[[Array], Array] | None,
     observables: Sequence[Any],
     *,
-    key: Array | None = None,
+    key: Key = None,
     method: AbstractMethod = DEFAULT_METHOD,
     throw: bool = True,
 ) -> tuple[Spectrum, ...]:
@@ -156,70 +169,33 @@ def spectra(
     if any(each is not None and each.shape != operator.shape for each in weights):
         raise ValueError(f"An observable must have the shape of the matrix, {operator.shape}.")
     method, key = method_and_key(method, key)
-    if method.needs_key and not (
-        isinstance(method, Chebyshev) and isinstance(method.degree, Fixed | None)
-    ):
-        raise ValueError(
-            "A spectrum stores moments up to one degree for all functions. Pass Chebyshev(), "
-            "Chebyshev(degree=jaxspec.degree.Fixed(n)) or Exact()."
-        )
     # Only the shape of the function matters here, and this form of exp cannot overflow.
     resolve = functions.relative_exp if resolve is jnp.exp or resolve is functions.exp else resolve
     f = None if resolve is None else functions.as_function(resolve, operator.real_dtype)
-    measures = _measures(method, f, operator, weights, key)
+    measures = method.measures(f, operator, weights, key)
     delivered(measures[0].record.movement, measures[0].record.status, throw)
     return tuple(Spectrum(measure, throw) for measure in measures)
 
 
 @compiled
-def _measures(
-    method: AbstractMethod,
-    f: SpectralFunction | None,
-    operator: AbstractOperator,
-    observables: tuple[AbstractOperator | None, ...],
-    key: Array,
-) -> tuple[AbstractMeasure, ...]:
-    if not isinstance(method, Chebyshev):
-        return Eigenvalues.of(operator, observables)
-    degree = None if method.degree is None else method.degree.reach
-    if f is None:
-        request = _for_plot(method, constant(operator), degree or PLOT_DEGREE, key)
-    else:
-        known = method.knowledge(constant(operator), None, None)
-        request = Request(f, degree, method.size, known, Status.ok)
-    return record(method, request, operator, observables, key)
-
-
-def _for_plot(method: Chebyshev, operator: AbstractOperator, degree: int, key: Array) -> Request:
-    """A tight interval, with room at each end for the blur unless that would cross zero."""
-    search = Chebyshev(degree=method.degree, bounds=method.bounds, max_degree=max(degree, 32))
-    ends, status = enclosing(search, operator, jax.random.fold_in(key, 4))
-    lower, upper = ends
-    room = 0.01 * (upper - lower)
-    interval = Interval(
-        lower - jnp.where(lower > 0, jnp.minimum(room, lower / 4), room),
-        upper + jnp.where(upper < 0, jnp.minimum(room, -upper / 4), room),
-    )
-    size = SHORT * -(-2 * degree // SHORT)
-    return Request(functions.power(1), degree, size, Knowledge(interval, final=True), status)
-
-
-@compiled
 def _estimate(measure: AbstractMeasure, f: SpectralFunction) -> Estimate:
-    result = measure.estimate(f)
-    status = combined(result.status, first_failure((~jnp.isfinite(result.value), Status.overflow)))
-    return eqx.tree_at(
-        lambda x: (x.value, x.stderr, x.status),
-        constant(result),
-        (poisoned(result.value, status), poisoned(constant(result.stderr), status), status),
-    )
+    return finished(measure.estimate(f), None)
 
 
 @compiled
 def _count(measure: AbstractMeasure, lower: Array, upper: Array) -> tuple[Array, Any]:
     lower, upper = jnp.broadcast_arrays(lower, upper)
     counts = measure.between(lower.ravel(), upper.ravel()).reshape(lower.shape)
-    return poisoned(counts, measure.record.status), measure.record.status
+    blurred = measure.count_is_blurred(lower.ravel(), upper.ravel()).any()
+    status = combined(measure.record.status, first_failure((blurred, Status.blurred)))
+    return poisoned(counts, status), status
+
+
+@compiled
+def _count_range(measure: AbstractMeasure, lower: Array, upper: Array) -> tuple[Array, Any]:
+    lower, upper = jnp.broadcast_arrays(lower, upper)
+    ends = jnp.stack(measure.count_range(lower.ravel(), upper.ravel())).reshape(2, *lower.shape)
+    return poisoned(ends, measure.record.status), measure.record.status
 
 
 @compiled
@@ -238,7 +214,3 @@ def _density(
         too_narrow = ~(width >= measure.resolution())
         status = combined(status, first_failure((too_narrow, Status.unresolved)))
     return grid, poisoned(density.reshape(grid.shape) / measure.rows, status), status
-
-
-def _traced(*values: Any) -> bool:
-    return any(isinstance(value, Tracer) for value in values)

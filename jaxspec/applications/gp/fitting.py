@@ -148,8 +148,7 @@ def _descend(
     model, point, reserve = _best_start(starts, method, key, reserve)
 
     # Noise in the gradient costs about 1 / (2 · probes) nats for each parameter by itself.
-    is_noisy = method.needs_key and size > probes
-    tolerance = (len(point.gradient) / (2 * probes) if is_noisy else 1e-4) + 1e-5 * size
+    tolerance = (len(point.gradient) / (2 * probes) if point.is_noisy else 1e-4) + 1e-5 * size
     radius, losses, trouble = _RADIUS, [point.loss], None
     while True:
         least = min(reserve - point.headroom, 0.0) if model.variances is None else None

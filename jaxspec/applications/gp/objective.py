@@ -17,10 +17,10 @@ from jax.flatten_util import ravel_pytree
 
 from jaxspec.applications.gp.model import Model
 from jaxspec.arrays import matmul
+from jaxspec.functions import log
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.status import Status
 from jaxspec.operators import AbstractOperator, Kernel
-from jaxspec.verbs import gaussian
 from jaxspec.verbs.products import solve
 
 # The least noise, in units of the round-off of a product with K.
@@ -37,6 +37,7 @@ class Point(NamedTuple):
     """The logarithm of the noise over the least that round-off allows."""
     headroom_gradient: np.ndarray
     weights: Array
+    is_noisy: bool
 
 
 class Failure(NamedTuple):
@@ -67,42 +68,40 @@ def evaluate(model: Model, method: AbstractMethod, key: Array) -> Point | Failur
     """An estimate whose loss and gradient are unbiased."""
     # The trend is at its optimum, so the gradient need not follow it.
     model = model.detrended()
-    logdet, slopes, status, shared = _determinant(model, method, key)
-    if status == Status.ok:
-        (form, gradient, *rest), weights, status = _form(model, method, key, *shared)
+    logdet, slopes, result, covariance = _determinant(model, method, key)
+    if (status := result.status) == Status.ok:
+        (form, gradient, *rest), weights, status = _form(model, method, key, covariance)
         loss = (float(form) + float(logdet) + len(weights) * math.log(2 * math.pi)) / 2
         gradient = (np.asarray(gradient, float) + np.asarray(slopes)) / 2
         parts: list[Any] = [loss, gradient, *(np.asarray(each, float) for each in rest)]
         if status == Status.ok and all(np.isfinite(part).all() for part in parts):
-            return Point(*parts, weights=weights)
+            return Point(*parts, weights=weights, is_noisy=bool(result.scatter > 0))
     # The solve for the curvature has no status of its own, and products with a kernel matrix fail
     # to add up only through round-off.
-    causes = Status.ok, Status.not_linear, Status.ill_conditioned
+    causes = Status.ok, Status.not_linear, Status.ill_conditioned, Status.singular
     is_round_off = any(status == cause for cause in causes)
     return Failure(Status[Status.ill_conditioned if is_round_off else status], is_round_off)
 
 
 @eqx.filter_jit
 def _determinant(model: Model, method: AbstractMethod, key: Array) -> tuple:
-    """log det C, its gradient and its status, and what `_form` can reuse."""
+    """log det C, its gradient and its estimate, and what `_form` can reuse."""
 
     def logdet(step: Array) -> tuple[Array, Any]:
         covariance = moved(model, step).covariance(key)
-        result, guess = gaussian.determinant(method, covariance, model.residuals[:, None], key)
-        return result.value, (result.status, (covariance, guess))
+        result = method.trace(log, covariance, key)
+        return result.value, (result, covariance)
 
     (value, rest), gradient = jax.value_and_grad(logdet, has_aux=True)(_no_step(model))
     return value, gradient, *rest
 
 
 @eqx.filter_jit
-def _form(
-    model: Model, method: AbstractMethod, key: Array, covariance: AbstractOperator, guess: Any
-) -> tuple:
+def _form(model: Model, method: AbstractMethod, key: Array, covariance: AbstractOperator) -> tuple:
     """yᵀC⁻¹y and its gradient, the curvature, the headroom and its gradient; α; and a status."""
 
     def form(y: Array) -> tuple[Array, Any]:
-        forms, status = gaussian.inverse_forms(method, covariance, y[:, None], key, guess)
+        forms, status = method.inverse_forms(covariance, y[:, None], key)
         return forms[0], status
 
     (value, status), doubled = jax.value_and_grad(form, has_aux=True)(model.residuals)

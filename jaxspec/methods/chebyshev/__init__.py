@@ -1,4 +1,4 @@
-"""The stochastic Chebyshev method."""
+"""The stochastic Chebyshev method. Start at pipeline.py."""
 
 from jaxspec.methods.chebyshev.method import Chebyshev
 

@@ -13,9 +13,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspec.methods.chebyshev.recurrence import STRIDE, End, Mapped
+from jaxspec.methods.chebyshev.recur import STRIDE, End, Mapped
 
-Source = Callable[[Array, Array, Array], Array]
+# A dense matrix pays for a pass over its entries however narrow the block is, so its gradient
+# waits until it has collected up to this many columns.
+_GRADIENT_COLUMNS = 256
+
+type Source = Callable[[Array, Array, Array], Array]
 """s_j, given j, w_{j−1} and w_j."""
 
 
@@ -39,11 +43,11 @@ def pull_back(
     """
     leaves, rest = eqx.partition(mapped.operator, moving)
     rows, width = end.current.shape
-    span, zero = mapped.operator.gradient_columns // width, jnp.zeros_like(mapped.slope)
+    span = min(_GRADIENT_COLUMNS, rows // 4) // width if mapped.operator.is_dense else 1
+    zero = jnp.zeros_like(mapped.slope)
 
     def retreat(at: _Position) -> _Position:
         if span > 1:
-            # Such an operator pays for each pass over its entries, whatever the width.
             images = jnp.split(mapped.operator.matmat(jnp.hstack([at.current, at.adjoint])), 2, 1)
         else:
             images = [mapped.operator.matmat(block) for block in (at.current, at.adjoint)]

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspec.methods.chebyshev.recurrence import Mapped
-from jaxspec.operators import AbstractOperator
+from jaxspec.methods.chebyshev.recur import Mapped
+from jaxspec.operators.base import AbstractOperator
 
 
 def exact_means(
@@ -18,7 +18,7 @@ def exact_means(
     diagonal = operator.diagonal()
     if diagonal is None:
         return jnp.zeros(3, dtype).at[0].set(total), jnp.array([True, False, False])
-    has_diagonal = jnp.isfinite(diagonal).all()
+    has_diagonal = jnp.isfinite(jnp.sum(0 * diagonal.real))
     diagonal = (mapped.slope * jnp.where(has_diagonal, diagonal.real, 0) + mapped.offset) / 2
     weighted = diagonal if weights is None else weights * diagonal
     scaling = ones * mapped.slope / 2

@@ -1,63 +1,62 @@
 """The stochastic Chebyshev estimator (Han, Avron and Shin, 2018), with its variance reduction."""
 
-import dataclasses
-import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
-import scipy.fft
 from jax import Array
-from jax.core import Tracer
 from jax.typing import ArrayLike
 
-from jaxspec import preconditioners
-from jaxspec._jax.derivatives import constant
+from jaxspec import functions
+from jaxspec._jax.derivatives import constant, differentiable
 from jaxspec._jax.devices import compiled
-from jaxspec.arrays import normalized
-from jaxspec.degree import AbstractLaw
-from jaxspec.functions import SpectralFunction, as_function, log
-from jaxspec.methods.base import AbstractMethod, Estimate
-from jaxspec.methods.chebyshev import truncation
-from jaxspec.methods.chebyshev.estimator import Choices, run
-from jaxspec.methods.chebyshev.setup import Setup, conditioned, purpose
+from jaxspec._jax.staging import pipeline, stage
+from jaxspec.degree import MOST_DEGREE, AbstractLaw, Fixed
+from jaxspec.functions import Congruence, SpectralFunction, as_function
+from jaxspec.methods import conjugate_gradients
+from jaxspec.methods.base import AbstractMethod, Answer, Key, Places
+from jaxspec.methods.chebyshev import entries, products, spectrum, trace
+from jaxspec.methods.chebyshev.options import Options
+from jaxspec.methods.chebyshev.pipeline import split
+from jaxspec.methods.chebyshev.precondition import precondition, preconditioner
+from jaxspec.methods.chebyshev.preparing import prepared
 from jaxspec.methods.checks import as_key, as_square
-from jaxspec.methods.interval import Knowledge
-from jaxspec.methods.passenger import Passenger, boarding
-from jaxspec.operators import AbstractOperator, Interval, Preconditioned, Preconditioner, jacobi
-from jaxspec.probes import Budget, Colored, positive_integer
+from jaxspec.methods.conjugate_gradients import System, Target
+from jaxspec.methods.enclosure import enclose_tightly
+from jaxspec.methods.estimate import Estimate
+from jaxspec.methods.measure import AbstractMeasure
+from jaxspec.methods.tolerance import Tolerance, drawn
+from jaxspec.operators.base import AbstractOperator
+from jaxspec.operators.preconditioned import Preconditioned
+from jaxspec.probes import Colored, ProbeCount, positive_integer
 
-_LARGEST_MAX_DEGREE = 2**22
+# Eight repeats of a color all agree on the signs of a pair of rows once in 128 calls.
+_REPEATS_FOR_ENTRIES = 8
 
 
-class Chebyshev(AbstractMethod):
-    """The default method: a Chebyshev series cut at a random degree, so that it is unbiased.
+class Chebyshev(Options, AbstractMethod):
+    """The estimator: a Chebyshev series cut at a random degree D, so that it is unbiased.
+
+    With f = Σ b_j T_j on the spectrum, tr f(A) = E Σ_{j ≤ D} b_j vᴴT_j(A)v / P(D ≥ j).
 
     Args:
-        probes: A count, for the best scheme that the operator allows, or `Rademacher` or `Colored`.
+        probes: A count, split evenly among as many colors as divide it; `Rademacher`; or `Colored`.
         degree: A law from `jaxspec.degree`, or `None` to follow f and the spectrum.
         bounds: `(lower, upper)` on the spectrum, either of which may be `None`. They turn
-            preconditioning off, and Lanczos checks them. With an explicit `degree` as well, they
-            are checked only by the growth of the recurrence, which costs nothing.
+            preconditioning off, and Lanczos checks them. With an explicit `degree` as well, a
+            trace checks them only by the growth of the recurrence, which costs nothing.
         precondition: Whether to precondition `log` and `inverse`.
         deflate: How many dominant eigenvectors to treat without probes. `None` takes 16 when a few
             dominate, except for `log`.
         chunk: The most probes to hold in memory at once.
         max_degree: A limit on the degree. It allows a condition number of (max_degree / 12)².
         probe_axis: The axis of the current mesh over which a trace's probes are spread.
-    """
 
-    probes: Colored | Budget
-    degree: AbstractLaw | None
-    bounds: tuple[ArrayLike | None, ArrayLike | None] | None
-    precondition: bool = eqx.field(static=True)
-    deflate: int | None = eqx.field(static=True)
-    chunk: int | None = eqx.field(static=True)
-    max_degree: int = eqx.field(static=True)
-    probe_axis: str | None = eqx.field(static=True)
-    setup: Setup | None
+    Example:
+        >>> print(f"{js.logdet(2 * np.eye(3), key=key, method=js.Chebyshev(probes=64)):.3f}")
+        2.079
+    """
 
     def __init__(
         self,
@@ -77,162 +76,128 @@ class Chebyshev(AbstractMethod):
             )
         if bounds is not None and len(bounds) != 2:
             raise ValueError(f"`bounds` is a pair (lower, upper), not {bounds!r}.")
-        self.probes = probes if isinstance(probes, Colored) else Budget(probes)
+        self.probes = probes if isinstance(probes, Colored) else ProbeCount(probes)
         self.degree, self.precondition, self.setup = degree, precondition, None
         self.probe_axis = probe_axis
         self.bounds = None if bounds is None else (bounds[0], bounds[1])
-        self.deflate = deflate if deflate in (None, 0) else positive_integer(deflate, "deflate")
-        self.chunk = None if chunk is None else positive_integer(chunk, "chunk")
-        self.max_degree = positive_integer(max_degree, "max_degree")
-        if not 32 <= max_degree <= _LARGEST_MAX_DEGREE:
-            raise ValueError(f"max_degree is from 32 to {_LARGEST_MAX_DEGREE}, not {max_degree}.")
-
-    def estimate(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Estimate:
-        return run(self, f, operator, key, self._choices(f, operator, key), preparing=False)[0]
-
-    def for_reuse(
-        self, f: SpectralFunction, operator: AbstractOperator, key: Array
-    ) -> AbstractOperator:
-        if self.setup is not None or not (f.is_log and operator.is_dense):
-            return operator
-        return Preconditioned(
-            operator, self._choose(f, constant(operator), key, None).preconditioner
+        self.deflate = (
+            deflate if deflate in (None, 0) else positive_integer(deflate, "deflate", 2**14)
         )
+        self.chunk = None if chunk is None else positive_integer(chunk, "chunk")
+        self.max_degree = positive_integer(max_degree, "max_degree", MOST_DEGREE)
+        if max_degree < 32:
+            raise ValueError(f"max_degree is at least 32, not {max_degree}.")
 
-    def logdet_and_guess(
-        self, operator: AbstractOperator, block: Array, key: Array
-    ) -> tuple[Estimate, Array]:
-        """The estimate of log det A, and a guess at each column of A⁻¹ `block`, up to a factor.
-
-        The guess takes no products of its own: it rides along with the bounds and the probes.
-        """
-        choices = self._choices(log, operator, key)
-        factor = None if choices.preconditioner is None else choices.preconditioner.factor
-        block = constant(block if factor is None else factor.matmat(block))
-        passenger = boarding(normalized(block)[0])
-        result, _, passenger = run(self, log, operator, key, choices, False, passenger)
-        guess = cast(Passenger, passenger).solution
-        return result, guess if factor is None else factor.rmatmat(guess)
-
-    def prepare(self, f: Callable[[Array], Array], A: Any, *, key: Array) -> Chebyshev:
+    def prepare(self, f: Callable[[Array], Array], A: Any, *, key: Key = None) -> Self:
         """This method with its set-up done for f and A, so that a loop pays for it once.
 
         Call it outside `jit` first: it can then fit the colors to the entries, and try a stronger
         preconditioner. Preparing the result again refreshes the numbers and keeps the structure, so
         that can happen inside `scan`. A stale set-up costs time or variance, never correctness.
         """
-        operator, key = constant(as_square(A)), as_key(key)
-        f = as_function(f, operator.real_dtype)
-        return self._prepared(constant(f), operator, key) if operator.shape[0] else self
+        A, key = constant(as_square(A)), as_key(key)
+        f = constant(as_function(f, A.real_dtype))
+        return self.replace(setup=prepared(self, f, A, key)) if A.shape[0] else self
 
-    def _prepared(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Chebyshev:
-        if self.setup is not None:
-            self.setup.check(f, operator)
-            strong = _strong_preconditioner(operator) if self.setup.strong else None
-            _, setup = _pilot(self, f, operator, key, self.setup.colors, strong)
-        else:
-            colors = self.scheme(purpose(f)).coloring(operator.fitted_colors, operator.shape[0])
-            cost, setup = _pilot(self, f, operator, key, colors, None)
-            can_compare = not isinstance(cost, Tracer)
-            if can_compare and f.is_log and setup.preconditioner is not None:
-                setup = self._stronger(f, operator, key, cost) or setup
-        # The matrix does not pass through the compiled trial, which would copy and replicate it.
-        setup = dataclasses.replace(setup, reference=operator)
-        return eqx.tree_at(lambda method: method.setup, self, setup, is_leaf=lambda x: x is None)
+    def trace(
+        self, f: SpectralFunction, A: AbstractOperator, key: Key, tolerance: Tolerance | None = None
+    ) -> Estimate:
+        key = as_key(key)
+        if tolerance is not None and f.congruence is Congruence.DETERMINANT and A.is_dense:
+            A = self._shared(A, key)
+        return drawn(trace.estimate, (self, f, A), key, tolerance)
 
-    def _stronger(
-        self, f: SpectralFunction, operator: AbstractOperator, key: Array, cost: Array
-    ) -> Setup | None:
-        """The set-up with the operator's strong preconditioner, if it clearly beats `cost`."""
-        strong = _strong_preconditioner(operator)
-        if strong is None:
-            return None
-        colors = self.scheme(purpose(f)).coloring(
-            conditioned(operator, strong).fitted_colors, operator.shape[0]
+    def product(
+        self, f: SpectralFunction, A: AbstractOperator, block: Array, key: Key, rtol: Array | None
+    ) -> Answer:
+        return products.evaluate(self, f, A, block, _key_for(key, rtol), rtol, False)
+
+    def forms(
+        self, f: SpectralFunction, A: AbstractOperator, block: Array, key: Key, rtol: Array | None
+    ) -> Answer:
+        return products.evaluate(self, f, A, block, _key_for(key, rtol), rtol, True)
+
+    @compiled
+    def solve(
+        self, A: AbstractOperator, block: Array, key: Key, rtol: Array | None, throw: bool
+    ) -> Answer:
+        target = Target.of(rtol, A.real_dtype)
+        return conjugate_gradients.solve(self._system(A, key), block, target, throw)
+
+    @compiled
+    def inverse_forms(self, A: AbstractOperator, block: Array, key: Key) -> Answer:
+        return conjugate_gradients.inverse_forms(self._system(A, key), block)
+
+    @pipeline
+    def gaussian(self, A: AbstractOperator, block: Array, key: Key) -> tuple[Array, Array, Any]:
+        return AbstractMethod.gaussian(self, self._shared(A, as_key(key)), block, key)
+
+    def entries(
+        self, f: SpectralFunction, A: AbstractOperator, places: Places, key: Key
+    ) -> Estimate:
+        return drawn(entries.entries, (self, f, A, places), as_key(key), None)
+
+    def estimate_entries(
+        self,
+        f: SpectralFunction,
+        A: AbstractOperator,
+        places: Places,
+        key: Key,
+        tolerance: Tolerance | None,
+    ) -> Estimate:
+        options = self.replace(probes=self.probes.with_repeats(_REPEATS_FOR_ENTRIES))
+        return drawn(entries.entries, (options, f, A, places), as_key(key), tolerance)
+
+    @pipeline
+    def log_diagonal_exp(self, A: AbstractOperator, key: Key) -> Answer:
+        return differentiable(entries.log_diagonal_exp, self, A, as_key(key))
+
+    @pipeline
+    def enclosure(self, A: AbstractOperator, key: Key) -> Answer:
+        keys = split(as_key(key))
+        system = precondition(
+            self.replace(setup=None), functions.power(1), A, None, keys.inspection
         )
-        other_cost, setup = _pilot(self, f, operator, key, colors, strong)
-        return setup if other_cost < cost - 0.2 else None
+        known = system.prior, system.inspection
+        found = enclose_tightly(system.staged, *known, self.max_degree, keys.search)
+        return jnp.stack(found.certain), found.status
 
-    def scheme(self, use: tuple[bool, bool]) -> Colored | Budget:
-        """The probes for the trace of a function whose `purpose` is `use`."""
-        is_scaled = self.precondition and self.bounds is None and any(use)
-        return self.probes if is_scaled else self.probes.for_uneven_rows()
-
-    @property
-    def size(self) -> int:
-        """The number of coefficients: a fast FFT length with room for the law."""
-        reach = 0 if self.degree is None else self.degree.reach + truncation.GROUP
-        groups = math.ceil(max(self.max_degree, reach) / truncation.GROUP)
-        return truncation.GROUP * (scipy.fft.next_fast_len(groups, real=True) or groups)
-
-    def knowledge(
-        self, A: AbstractOperator, preconditioner: Preconditioner | None, setup: Setup | None
-    ) -> Knowledge:
-        """What is known of the spectrum of the preconditioned operator."""
-        anywhere = Interval(*(jnp.asarray(end, A.real_dtype) for end in (-jnp.inf, jnp.inf)))
-        stated = conditioned(A, preconditioner).bounds()
-        known = Knowledge(stated) if A.proves_bounds else Knowledge(anywhere, stated)
-        if self.bounds is not None:
-            ends = zip(self.bounds, anywhere, strict=True)
-            given = Interval(*(far if x is None else jnp.asarray(x, far.dtype) for x, far in ends))
-            if self.degree is not None and all(end is not None for end in self.bounds):
-                return Knowledge(given, final=True)
-            known = known._replace(claimed=given.intersect(known.claimed or anywhere))
-        if setup is None:
-            return known
-        return known._replace(proved=known.proved.intersect(setup.bounds(A)), hint=setup.hint)
-
-    def _choices(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Choices:
-        if self.setup is not None:
-            self.setup.check(f, operator)
-            return constant(
-                Choices(self.setup.preconditioner, self.setup.colors, self.setup.strong)
+    def measures(
+        self,
+        f: SpectralFunction | None,
+        A: AbstractOperator,
+        observables: tuple[AbstractOperator | None, ...],
+        key: Key,
+    ) -> tuple[AbstractMeasure, ...]:
+        if not isinstance(self.degree, Fixed | None):
+            raise ValueError(
+                "A spectrum stores moments up to one degree for all functions. Pass Chebyshev() or "
+                "Chebyshev(degree=jaxspec.degree.Fixed(n))."
             )
-        colors = self.scheme(purpose(f)).coloring(operator.colors, operator.shape[0])
-        return constant(self._choose(f, constant(operator), key, colors))
+        return spectrum.measures(self, f, A, observables, as_key(key))
 
-    def _choose(
-        self, f: SpectralFunction, operator: AbstractOperator, key: Array, colors: Any
-    ) -> Choices:
-        preconditioner = None
-        # Given bounds speak of A itself, and could not be checked on W A Wᴴ.
-        if self.precondition and self.bounds is None:
-            if f.is_inverse:
-                preconditioner = jacobi(operator)
-            elif f.is_log:
-                preconditioner = operator.preconditioner(jax.random.fold_in(key, 0))
-        return Choices(preconditioner, colors, False)
+    def _shared(self, A: AbstractOperator, key: Array) -> AbstractOperator:
+        """A with its entries evaluated and its preconditioner found, for several uses."""
+        return A if self.setup is not None else _with_preconditioner(self, A, key)
 
-
-@compiled
-def _pilot(
-    method: Chebyshev,
-    f: SpectralFunction,
-    operator: AbstractOperator,
-    key: Array,
-    colors: Array | None,
-    strong: Preconditioner | None,
-) -> tuple[Array, Setup]:
-    """A set-up from one trial estimate, and the logarithm of its work × variance.
-
-    It uses the `strong` preconditioner if there is one, and otherwise the operator's usual one.
-    """
-    # A caller may well use this key again, and the set-up must not depend on those probes.
-    key = jax.random.fold_in(key, 2)
-    choices = Choices(strong, colors, True) if strong else method._choose(f, operator, key, colors)
-    result, setup, _ = run(method, f, operator, key, choices, preparing=True)
-    factor = () if choices.preconditioner is None else choices.preconditioner.factor
-    # A product with W A Wᴴ reads the entries of W twice, and passes over a few blocks.
-    work = _entries(operator) + (2 * _entries(factor) + 8 * operator.shape[0]) * choices.strong
-    work += 8 * operator.shape[0]
-    cost = jnp.log(float(work) * result.degree) + 2 * jnp.log(result.stderr)
-    return jnp.where(result.ok, cost, jnp.inf), dataclasses.replace(setup, reference=None)
+    def _system(self, A: AbstractOperator, key: Key) -> System:
+        """A for conjugate gradients, with the preconditioner of log det, which is the strongest."""
+        keys = split(jax.random.key(0) if key is None else key)
+        for_logdet = self.setup is not None and self.setup.congruence is Congruence.DETERMINANT
+        options = self.replace(bounds=None, setup=self.setup if for_logdet else None)
+        W = preconditioner(options, functions.log, A, keys.preconditioner)
+        return System.of(A, W, keys.inspection, self.max_degree)
 
 
-@compiled
-def _strong_preconditioner(operator: AbstractOperator) -> Preconditioner | None:
-    return preconditioners.strong(operator)
+@pipeline
+def _with_preconditioner(options: Options, A: AbstractOperator, key: Array) -> AbstractOperator:
+    W = preconditioner(options, functions.log, A, split(key).preconditioner)
+    return _preconditioned(A, W)
 
 
-def _entries(tree: Any) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(tree) if eqx.is_array(leaf))
+_preconditioned = stage(lambda A, W: Preconditioned(A, W))
+
+
+def _key_for(key: Key, rtol: Array | None) -> Array:
+    """With a tolerance, only the search for bounds is random."""
+    return jax.random.key(0) if key is None and rtol is not None else as_key(key)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspec._jax.derivatives import with_adjoint
+from jaxspec._jax.derivatives import constant, with_adjoint
 from jaxspec.arrays import inner
 from jaxspec.methods.chebyshev.adjoint import pull_back
-from jaxspec.methods.chebyshev.recurrence import End, Mapped, sweep
-from jaxspec.methods.chebyshev.truncation import GROUP, UNDECIDED, WATCHED, Plan, Watch
-from jaxspec.methods.passenger import Passenger
-from jaxspec.operators import AbstractOperator
+from jaxspec.methods.chebyshev.expand import Series
+from jaxspec.methods.chebyshev.recur import End, Mapped, sweep
+from jaxspec.methods.chebyshev.truncation import GROUP, UNDECIDED, WATCHED, StoppingRule, Truncation
+from jaxspec.operators.base import AbstractOperator
 
 
 class Run(NamedTuple):
@@ -25,25 +25,25 @@ class Run(NamedTuple):
     """The last degree computed."""
     escape: Array
     """−1 or +1 if the spectrum proved to reach past that end of the interval, else 0."""
-    passenger: Passenger | None = None
 
 
 def moments(
     mapped: Mapped,
     block: Array,
-    plan: Plan,
+    series: Series,
+    truncation: Truncation,
     rounding: Array,
     repeats: int = 1,
     probes: int = 1,
-    passenger: Passenger | None = None,
 ) -> tuple[Array, Run]:
     """μ_j for each column, of shape (degrees, columns), and zero past the degree reached.
 
-    `rounding` is the relative error of a product. An undecided plan also needs the number of
+    `rounding` is the relative error of a product. An adaptive truncation also needs the number of
     `probes` in all, and of `repeats` of each color. `jax.grad` reaches the operator and the block.
     """
-    constants = (mapped._replace(operator=None), plan, rounding, repeats, probes, passenger)
-    products, run = with_adjoint(_forward, _backward, (mapped.operator, block), *constants)
+    settings = mapped._replace(operator=None), constant(series), truncation, rounding
+    inputs = mapped.operator, block
+    products, run = with_adjoint(_forward, _backward, inputs, *settings, repeats, probes)
     degrees = jnp.arange(len(products))[:, None]
     doubled = 2 * products - jnp.where(degrees % 2 == 0, products[:1], products[1:2])
     return jnp.where(degrees <= run.reached, doubled, 0), run
@@ -52,47 +52,47 @@ def moments(
 def _forward(
     inputs: tuple[AbstractOperator, Array],
     mapped: Mapped,
-    plan: Plan,
+    series: Series,
+    truncation: Truncation,
     rounding: Array,
     repeats: int,
     probes: int,
-    passenger: Passenger | None,
 ) -> tuple[tuple[Array, Run], End]:
     """Re w_{⌈j/2⌉}ᴴ w_{⌊j/2⌋} for each j."""
     operator, block = inputs
     norms = inner(block, block)
-    unit = lax.stop_gradient(jnp.where(norms > 0, norms, 1)[:WATCHED])
+    fixed = lax.stop_gradient(norms)
+    unit = jnp.where(fixed > 0, fixed, 1)[:WATCHED]
 
-    def observe(
-        state: tuple, index: Array, current: Array, following: Array
-    ) -> tuple[tuple, Array]:
-        products, first, watch, run = state
+    def observe(state: tuple, index: Array, current: Array, following: Array) -> tuple:
         pair = jnp.stack([inner(following, current), inner(following, following)])
-        products = lax.dynamic_update_slice_in_dim(products, pair, 2 * index + 1, axis=0)
-        pair = lax.stop_gradient(pair)
-        first = jnp.where(index == 0, pair[0, :WATCHED], first)
-        seen = 2 * pair[:, :WATCHED] - jnp.stack([first, lax.stop_gradient(norms[:WATCHED])])
+        products = lax.dynamic_update_slice_in_dim(state[0], pair, 2 * index + 1, axis=0)
+        return (products, *state[1:]), lax.stop_gradient(pair[0, 0])
+
+    def decide(state: tuple, steps: Array) -> tuple[tuple, Array]:
+        (products, rule, (sure, *_)), reached = state, 2 * steps
+        seen = lax.stop_gradient(products)
+        group = lax.dynamic_slice_in_dim(seen, reached + 1 - GROUP, GROUP)
         # ‖w_j‖ ≤ ‖v‖ inside the interval. Below it, w_j grows with alternating sign.
-        allowed = norms * (1.02 + 64 * rounding * (index + 1.0).astype(norms.dtype) ** 2)
-        escape = jnp.sign(jnp.sum(jnp.where(pair[1] > allowed, pair[0], 0))).astype(jnp.int32)
-        watch = watch.update(plan, 2 * index + 1, seen / unit[None, :])
-        reached = 2 * index + 2
-        enough = (reached % GROUP == 0) & watch.suffices(plan, reached, repeats, probes, len(block))
-        sure = jnp.where((run.sure == UNDECIDED) & enough, reached, run.sure)
-        run = Run(sure, reached, jnp.where(run.escape == 0, escape, run.escape))
-        return (products, first, watch, run), pair[0, 0]
+        allowed = fixed * (1.02 + 64 * rounding * steps.astype(fixed.dtype) ** 2)
+        escape = jnp.sign(jnp.sum(jnp.where(group[-1] > allowed, group[-2], 0))).astype(jnp.int32)
+        if truncation.is_adaptive:
+            firsts = jnp.tile(seen[1::-1, :WATCHED], (GROUP // 2, 1))
+            rule = rule.updated(series, reached, (2 * group[:, :WATCHED] - firsts) / unit[None, :])
+            enough = rule.suffices(series, reached, repeats, probes, len(block))
+            # A rough series may never suffice, and keeps half of its room for the random terms.
+            at_limit = reached >= jnp.where(series.rough, truncation.most // 2, truncation.most)
+            settled = enough & (reached >= truncation.least) | at_limit
+            sure = jnp.where((sure == UNDECIDED) & settled, reached, sure)
+        proceed = truncation.proceed(sure, reached) & (escape == 0)
+        return (products, rule, Run(sure, reached, escape)), proceed
 
-    def proceed(state: tuple, _: Array) -> Array:
-        run = state[-1]
-        return plan.proceed(run.sure, run.reached) & (run.escape == 0)
-
-    products = jnp.zeros((len(plan.envelope), len(norms)), norms.dtype).at[0].set(norms)
-    watched = lax.stop_gradient(norms[:WATCHED]) / unit
-    state = (products, watched, Watch.start(watched), Run(plan.sure, jnp.int32(0), jnp.int32(0)))
-    (products, _, _, run), end, passenger = sweep(
-        mapped._replace(operator=operator), block, observe, proceed, state, passenger
-    )
-    return (products, run._replace(passenger=passenger)), end
+    products = jnp.pad(norms[None], ((0, len(truncation.envelope) - 1), (0, 0)))
+    rule = StoppingRule.start(fixed[:WATCHED] / unit) if truncation.is_adaptive else None
+    state = products, rule, Run(truncation.sure, jnp.int32(0), jnp.int32(0))
+    mapped = mapped._replace(operator=operator)
+    (products, _, run), end = sweep(mapped, block, observe, decide, state, truncation.most > 0)
+    return (products, run), end
 
 
 def _backward(

@@ -1,143 +1,186 @@
-"""f(A)V and vᴴf(A)v for given vectors, from the series that serves the traces.
+"""f(A)V and vᴴf(A)v for given vectors.
 
-No probe noise hides the truncation here, so the sure degree comes from the coefficients alone: the
-rest of the series, Σ_{j>K} |b_j|, is small beside the least |f| on the spectrum. Later terms
-survive at random, which removes the bias, unless a tolerance was asked for.
+No probe noise hides the truncation here, so the sure degree comes from the coefficients alone.
+Later terms survive at random, which removes the bias, unless a tolerance was asked for.
+
+A polynomial errs by a share of max |f|, and the result may be far smaller. If a bound on the error
+is not small beside the result, a second run takes the series to round-off, splits a positive f
+into equal factors that each span little, and measures its own sensitivity to rounding.
 """
 
-from typing import Any, NamedTuple
+import math
+from typing import Any
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspec._jax import derivatives
-from jaxspec._jax.derivatives import constant
-from jaxspec.arrays import inner, matmul
+from jaxspec._jax.control_flow import cond
+from jaxspec._jax.derivatives import constant, differentiable
+from jaxspec._jax.staging import pipeline, stage
+from jaxspec.arrays import inner, matmul, normalized
 from jaxspec.functions import SpectralFunction
+from jaxspec.methods.base import Answer
 from jaxspec.methods.chebyshev import truncation
-from jaxspec.methods.chebyshev.frame import Frame, frame
-from jaxspec.methods.chebyshev.method import Chebyshev
+from jaxspec.methods.chebyshev.expand import Series, expand
 from jaxspec.methods.chebyshev.moments import moments
-from jaxspec.methods.chebyshev.polynomial import polynomial
+from jaxspec.methods.chebyshev.options import Options
+from jaxspec.methods.chebyshev.pipeline import Expansion, set_up, split
+from jaxspec.methods.chebyshev.polynomial import Polynomial, applied
+from jaxspec.methods.chebyshev.precondition import System
+from jaxspec.methods.chebyshev.recur import Mapped
 from jaxspec.methods.status import Status, combined, first_failure
-from jaxspec.operators import AbstractOperator
+from jaxspec.operators.base import AbstractOperator
 
-# The relative size of the part of the series that is left to chance.
-_RANDOM_SHARE = 1e-5
-# A series that falls as a power of j would never get there.
-_ROUGH_DEGREE = 256
-
-
-class _Cut(NamedTuple):
-    """A series, and where this call ends it."""
-
-    posed: Frame
-    plan: truncation.Plan
-    weights: Array
-    """b_j / S_j, zero past `degree`."""
-    degree: Array
-    error: Array
-    """The rest of the series and its round-off, for a unit vector."""
-
-    def status(self, rtol: Array | None, gains: Array) -> Any:
-        """Whether `rtol` was met by results that are `gains` times those of f = 1."""
-        missed = False if rtol is None else jnp.any(self.error > rtol * gains)
-        return combined(self.posed.status, first_failure((missed, Status.unconverged)))
+# The share of the result that is left to chance; of max |f|, for a series that falls as a power.
+_RANDOM_SHARE, _ROUGH_SHARE = 1e-5, 1e-3
+# With no `rtol`: the error that the call accepts, and the part of it that is worth a second run.
+_ACCEPTED, _AVOIDABLE = 1e-2, 1e-3
+# The terms that survive at random add up to this many times the tail, in all but a few draws.
+_BOOST = 3
+MOST_FACTORS = 64
 
 
-def apply(
-    method: Chebyshev,
+@pipeline
+def evaluate(
+    options: Options,
     f: SpectralFunction,
     A: AbstractOperator,
     block: Array,
     key: Array,
     rtol: Array | None,
-) -> tuple[Array, Any]:
-    """f(A) V and its status. Each column is zero or of about unit size."""
-    cut = _cut(method, f, A, key, rtol)
-    like = jax.ShapeDtypeStruct(block.shape, block.dtype)
-    arguments = (cut.posed.mapped, cut.weights, cut.degree, block)
-    result, _ = derivatives.array(lambda *args: (polynomial(*args), ()), like, *arguments)
-    size = jnp.maximum(cut.plan.tails[0, 0], abs(cut.plan.coefficients[0]))
-    seen = constant(result) / jnp.where(size > 0, size, 1)
-    return result, cut.status(rtol, size * jnp.sqrt(_per_unit(inner(seen, seen), block)))
-
-
-def quadratic_form(
-    method: Chebyshev,
-    f: SpectralFunction,
-    A: AbstractOperator,
-    block: Array,
-    key: Array,
-    rtol: Array | None,
-) -> tuple[Array, Any]:
-    """vᴴ f(A) v for each column, and the status. It takes half the products of `apply`."""
-    cut = _cut(method, f, A, key, rtol)
-
-    def forms(mapped: Any, weights: Array, block: Array, *rest: Any) -> tuple[Array, Array]:
-        found, run = moments(mapped, block, *rest)
-        return matmul(weights, found), run.escape
-
-    def only_form(*args: Any) -> tuple[Array, Array]:
-        values, escape = forms(*args)
-        return values[0], escape
-
-    arguments = (cut.posed.mapped, cut.weights, block, cut.plan, cut.posed.rounding)
-    if block.shape[1] == 1:
-        # The gradient of a scalar is one reverse pass; that of a vector differentiates such a pass.
-        value, escape = derivatives.scalar(only_form, *arguments)
-        values = value[None]
-    else:
-        like = jax.ShapeDtypeStruct(block.shape[1:], A.real_dtype)
-        values, escape = derivatives.array(forms, like, *arguments)
-    gains = _per_unit(abs(constant(values)), block)
-    return values, combined(cut.posed.status_after(escape), cut.status(rtol, gains))
-
-
-def _per_unit(values: Array, block: Array) -> Array:
-    """`values` over each ‖v‖². A zero vector has no error, so it gets infinity."""
-    norms = constant(inner(block, block))
-    return jnp.where(norms > 0, values / jnp.where(norms > 0, norms, 1), jnp.inf)
-
-
-def _cut(
-    method: Chebyshev, f: SpectralFunction, A: AbstractOperator, key: Array, rtol: Array | None
-) -> _Cut:
-    frame_key, degree_key = jax.random.split(key)
-    law, setup = method.degree if rtol is None else None, method.setup
+    as_forms: bool,
+) -> Answer:
+    """f(A) V, or vᴴ f(A) v for each column, which takes half the products; and the status."""
+    setup, keys = options.setup, split(key)
     # A preconditioned set-up describes another matrix.
     if setup is not None and (setup.preconditioner is not None or setup.reference.shape != A.shape):
-        setup = None
-    # One vector may miss the end of the spectrum, so its growth is no check on given bounds.
-    checked = eqx.tree_at(lambda x: x.degree, method, None, is_leaf=lambda x: x is None)
-    posed = frame(f, A, frame_key, checked.knowledge(constant(A), None, setup), method.size)
-    plan = truncation.plan(posed.series, law, degree_key, jnp.int32(0), posed.status == Status.ok)
-    if law is None:
-        plan = plan._replace(sure=_sure_degree(constant(posed), plan, rtol))
-    if rtol is not None:
-        plan = plan._replace(draw=jnp.ones_like(plan.draw))
-
-    multipliers = plan.multipliers(plan.sure, plan.most)
-    degree = jnp.max(jnp.where(multipliers > 0, jnp.arange(len(multipliers), dtype=jnp.int32), 0))
-    # Past its last coefficient, a rough series still has a tail.
-    beyond = jnp.where(plan.rough, len(multipliers) * posed.series.magnitudes[-8:].max(), 0)
-    round_off = posed.rounding * (abs(plan.coefficients[0]) + plan.tails[0].mean())
-    error = plan.tails[degree, 0] + beyond + round_off
-    return _Cut(posed, plan, posed.series.coefficients * multipliers, degree, error)
+        options = options.replace(setup=None)
+    options = options if rtol is None else options.replace(degree=None)
+    system, expansion = set_up(options, f, A, None, keys)
+    is_checked = expansion.truncation.is_adaptive
+    expansion = _settled(expansion, rtol) if is_checked else expansion
+    arguments = system._replace(operator=None), expansion, block, rtol, as_forms, is_checked
+    result, status = differentiable(_attempts, *arguments)
+    return result.reshape(-1) if as_forms else result, status
 
 
-def _sure_degree(posed: Frame, plan: truncation.Plan, rtol: Array | None) -> Array:
-    """The first whole group of terms after which the rest is within the tolerance."""
-    values = posed.f(jnp.linspace(*posed.enclosure.interval, 257))
-    least = jnp.maximum(jnp.maximum(values.min(), -values.max()), 0)
-    most = plan.most
+@stage
+def _settled(expansion: Expansion, rtol: Array | None) -> Expansion:
+    """With a sure degree after which the rest is small beside the least that f(A)v could be."""
+    series, drawn = constant(expansion.series), expansion.truncation
+    least = jnp.where(series.least > 0, series.least, series.largest / 100)
     if rtol is None:
-        allowed = _RANDOM_SHARE * jnp.where(least > 0, least, abs(values).max() / 100)
-        most = jnp.where(plan.rough, jnp.minimum(most // 2, _ROUGH_DEGREE), most)
+        allowed = jnp.where(series.rough, _ROUGH_SHARE * series.largest, _RANDOM_SHARE * least)
     else:
-        allowed = rtol * least / 2
-    allowed = jnp.maximum(allowed, jnp.finfo(values.dtype).eps * plan.tails[0, 0])
-    groups = jnp.sum(plan.tails[:: truncation.GROUP, 0] > allowed, dtype=jnp.int32)
-    return truncation.GROUP * jnp.minimum(jnp.maximum(groups, 1), most // truncation.GROUP)
+        allowed, drawn = rtol * least / 2, drawn._replace(draw=jnp.ones_like(drawn.draw))
+    allowed = jnp.maximum(allowed, jnp.finfo(least.dtype).eps * series.tails[0, 0])
+    sure = truncation.degree_within(series, allowed)
+    return expansion._replace(truncation=drawn._replace(sure=sure, is_adaptive=False))
+
+
+def _attempts(
+    system: System,
+    expansion: Expansion,
+    block: Array,
+    rtol: Array | None,
+    as_forms: bool,
+    is_checked: bool,
+) -> Answer:
+    result, status, suffices = _first(system, expansion, block, rtol, as_forms)
+    if not is_checked:
+        return result, status
+    return cond(
+        suffices,
+        lambda: (result, status),
+        lambda: _second(system, expansion, block, rtol, as_forms),
+    )
+
+
+@stage
+def _first(
+    system: System, expansion: Expansion, block: Array, rtol: Array | None, as_forms: bool
+) -> tuple[Array, Any, Array]:
+    """The result, its status, and whether a bound on its error leaves nothing more to do."""
+    mapped, series, drawn = expansion.mapped(system), expansion.series, expansion.truncation
+    polynomial, status = Polynomial.of(series, drawn), expansion.status
+    if as_forms:
+        found, run = moments(mapped, block, series, drawn, expansion.rounding)
+        result, status = matmul(polynomial.coefficients, found), expansion.status_after(run.escape)
+    else:
+        result = applied(mapped, polynomial, block)
+    gain = _gains(result, block).min()
+    own = (_BOOST if rtol is None else 1) * series.tails[drawn.sure, 0] + _series_error(
+        expansion, series
+    )
+    error = own + expansion.movement(len(block)) * series.steepest
+    suffices = error <= (_ACCEPTED if rtol is None else rtol) * gain
+    if rtol is None:
+        suffices &= series.rough | (own <= _AVOIDABLE * gain)
+    return _scalar_if_single(result), status, constant(suffices | (status != Status.ok))
+
+
+@stage
+def _second(
+    system: System, expansion: Expansion, block: Array, rtol: Array | None, as_forms: bool
+) -> Answer:
+    whole, mapped = expansion.series, expansion.mapped(system)
+    # A factor that spans ε^−¼ keeps three quarters of the digits of every part of a vector.
+    factors = factors_for(expansion, 0.25)
+    series = expand(expansion.f.root(factors), expansion.interval, len(whole.envelope))
+    sure = truncation.degree_within(series, 0 * series.rho)
+    polynomial = Polynomial.of(series, truncation.fixed(series, sure), factors)
+    images = applied(mapped, polynomial, block)
+    # The twin's spectrum is moved by a rounding, and the factor makes all its other roundings new.
+    moved = mapped.offset + mapped.slope * expansion.movement(len(block))
+    twin = applied(
+        *constant((Mapped(mapped.operator, mapped.slope, moved), polynomial, math.e * block))
+    )
+    change = constant(twin / math.e - images)
+    result, change = (inner(block, x) if as_forms else x for x in (images, change))
+
+    gains, count = _gains(result, block), factors.astype(series.rho.dtype)
+    # By Hölder's inequality, all the factors but one have at most this gain.
+    error = count * _series_error(expansion, series) * gains ** (1 - 1 / count)
+    error += 2 * jnp.where(gains < jnp.inf, _gains(change, block), 0)
+    if rtol is None:
+        # A form of an f with both signs may vanish, as may f itself on a spectrum of one point.
+        gains = jnp.where(whole.changes_sign, _gains(images, block), gains)
+        (lower, upper), size = expansion.enclosure.hull, abs(expansion.interval.upper)
+        gains = jnp.where(
+            upper - lower <= 64 * expansion.rounding * size, gains + whole.largest, gains
+        )
+    missed = ~jnp.all(error <= (_ACCEPTED if rtol is None else rtol) * gains)
+    cause = Status.round_off if rtol is None else Status.unconverged
+    status = combined(series.status, first_failure((constant(missed), cause)))
+    return _scalar_if_single(result), status
+
+
+def factors_for(expansion: Expansion, share: float) -> Array:
+    """Into how many equal factors a positive f must be split, for each to span ε^−share."""
+    series, limits = constant(expansion.series), jnp.finfo(expansion.series.rho.dtype)
+    span = jnp.log(series.largest) - jnp.log(jnp.maximum(series.least, limits.tiny))
+    count = jnp.clip(jnp.ceil(span / (-share * math.log(limits.eps))), 1, MOST_FACTORS)
+    # Where f underflows, its root has a jump.
+    splits = series.is_positive & ((series.least > limits.tiny) | expansion.f.divisible)
+    return jnp.where(splits & jnp.isfinite(count), count, 1).astype(jnp.int32)
+
+
+def _series_error(expansion: Expansion, series: Series) -> Array:
+    """What the whole series errs by on a unit vector: its round-off, and the terms past its end."""
+    size = abs(constant(series.coefficients[0])) + series.tails[0, 0]
+    return 2 * expansion.rounding * size + series.beyond
+
+
+def _gains(result: Array, block: Array) -> Array:
+    """The size of each result over that for f = 1. A zero vector has no error, so it gets ∞."""
+    result, block = constant((result, block))
+    norms = inner(block, block)
+    if result.ndim == 2:
+        scaled, sizes = normalized(result)
+        result, norms = sizes[0] * jnp.sqrt(inner(scaled, scaled)), jnp.sqrt(norms)
+    return jnp.where(norms > 0, abs(result) / jnp.where(norms > 0, norms, 1), jnp.inf)
+
+
+def _scalar_if_single(result: Array) -> Array:
+    """The gradient of a scalar is one reverse pass; that of a vector differentiates such a pass."""
+    return result[0] if result.shape == (1,) else result

@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxspec._jax import derivatives
-from jaxspec._jax.derivatives import constant
+from jaxspec._jax.derivatives import constant, differentiable
 from jaxspec.functions import SpectralFunction
 from jaxspec.methods import bounds
-from jaxspec.methods.chebyshev.coefficients import expand
-from jaxspec.methods.chebyshev.polynomial import polynomial
-from jaxspec.methods.chebyshev.recurrence import Mapped
-from jaxspec.operators import AbstractOperator, Interval
+from jaxspec.methods.chebyshev.expand import expand
+from jaxspec.methods.chebyshev.polynomial import Polynomial, applied
+from jaxspec.methods.chebyshev.recur import Mapped
+from jaxspec.operators.base import AbstractOperator, Interval
 
 _SIZE = 2**14
 # This many times √(λ max / δ) terms leave an error of about √δ / 200.
@@ -25,8 +24,8 @@ _TERMS = 3
 def damped_root(A: AbstractOperator, block: Array, damping: Array) -> Array:
     """A (A + δ)^−½ V. δ is `damping`, or the least that round-off and the length allow."""
     staged, epsilon = A.symmetrized().staged(), float(jnp.finfo(A.dtype).eps)
-    never, damping = jnp.asarray(False), constant(damping)
-    found = bounds.search(constant(staged), jax.random.key(0), damping, 32, lambda _: never, never)
+    damping = constant(damping)
+    found = bounds.search(constant(staged), jax.random.key(0), damping, 32, _never)
     upper = jnp.maximum(1.01 * found.certified.upper, damping)
     damping = jnp.maximum(damping, max(8 * epsilon, (1.1 * _TERMS / _SIZE) ** 2) * upper)
     # Rounding takes zero eigenvalues a little below 0.
@@ -34,6 +33,9 @@ def damped_root(A: AbstractOperator, block: Array, damping: Array) -> Array:
     f = SpectralFunction(lambda x: x * jax.lax.rsqrt(x + damping))
     degree = (_TERMS * jnp.sqrt(upper / damping)).astype(jnp.int32) + 8
     weights = jnp.where(jnp.arange(_SIZE) <= degree, expand(f, interval, _SIZE).coefficients, 0)
-    like = jax.ShapeDtypeStruct(block.shape, block.dtype)
-    arguments = (Mapped.of(staged, interval), weights, degree, block)
-    return derivatives.array(lambda *args: (polynomial(*args), ()), like, *arguments)[0]
+    arguments = Mapped.of(staged, interval), Polynomial(weights, degree), block
+    return differentiable(lambda *args: (applied(*args), ()), *arguments)[0]
+
+
+def _never(_: bounds.Search) -> Array:
+    return jnp.asarray(False)

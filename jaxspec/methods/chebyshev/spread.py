@@ -39,5 +39,4 @@ def spread(
         check_vma=False,
     )(shared, jnp.pad(block, ((0, 0), (0, -width % devices))))
     escape = runs.escape[jnp.argmax(runs.escape != 0)]
-    passenger = jax.tree.map(lambda each: each[0], runs.passenger)
-    return found[:, :width], Run(runs.sure.max(), runs.reached.max(), escape, passenger)
+    return found[:, :width], Run(runs.sure.max(), runs.reached.max(), escape)

@@ -7,6 +7,7 @@ import pytest
 import scipy.optimize
 import scipy.sparse
 import scipy.stats
+from matrices import estimator
 
 import jaxspec as js
 
@@ -39,7 +40,7 @@ BLOCK = np.random.default_rng(2).normal(size=(SIZE, 3)) * [1, 0, 1e-30]
 @pytest.mark.parametrize("scale", [1e-20, 1.0, 1e20])
 def test_solve_meets_its_tolerance_in_each_column(scale):
     matrix, block = (scale * MATRIX).astype(np.float32), BLOCK * [1, 1, 1e20]
-    found = js.solve(matrix, block, 1e-4)
+    found = estimator.solve(matrix, block, 1e-4)
     residuals = np.linalg.norm(matrix.astype(float) @ np.asarray(found) - block, axis=0)
     assert found.dtype == np.float32
     assert np.all(residuals <= 1e-4 * np.linalg.norm(block, axis=0))
@@ -59,7 +60,7 @@ REFUSALS = {
 def test_solve_refuses(message):
     matrix, block, rtol = REFUSALS[message]
     with pytest.raises(js.Refusal, match=message):
-        js.solve(matrix.astype(np.float32), block, rtol)
+        estimator.solve(matrix.astype(np.float32), block, rtol)
 
 
 def test_solve_has_implicit_derivatives_in_a_complex_matrix():
@@ -72,13 +73,13 @@ def test_solve_has_implicit_derivatives_in_a_complex_matrix():
         return jax.jit(lambda *x: jax.jvp(jax.grad(loss, (0, 1)), x, x))(matrix, right)
 
     expected = derivatives(lambda A, b: jnp.linalg.solve((A + A.T.conj()) / 2, b))
-    for pair in zip(*map(jax.tree.leaves, (derivatives(js.solve), expected)), strict=True):
+    for pair in zip(*map(jax.tree.leaves, (derivatives(estimator.solve), expected)), strict=True):
         np.testing.assert_allclose(*pair, atol=1e-8)
 
 
 def test_a_refused_solve_spoils_only_its_own_gradient():
     def loss(shift):
-        return js.solve(js.as_operator(MATRIX).shift(shift), VECTOR, throw=False) @ VECTOR
+        return estimator.solve(js.as_operator(MATRIX).shift(shift), VECTOR, throw=False) @ VECTOR
 
     slopes = jax.jit(jax.vmap(jax.grad(loss)))(np.array([0.0, -0.5]))
     np.testing.assert_allclose(slopes, [-np.sum(np.linalg.solve(MATRIX, VECTOR) ** 2), np.nan])
@@ -89,25 +90,25 @@ def test_apply_meets_its_tolerance_on_complex_vectors(method):
     block = BLOCK + 1j * BLOCK[::-1]
     expected = function_of(lambda x: x**-0.5, MATRIX) @ block
     for rtol in (1e-2, 1e-10):
-        found = js.apply(js.functions.power(-0.5), MATRIX, block, rtol, method=method)
+        found = estimator.apply(js.functions.power(-0.5), MATRIX, block, rtol, method=method)
         assert np.all(
             np.linalg.norm(found - expected, axis=0) <= rtol * np.linalg.norm(expected, axis=0)
         )
     with pytest.raises(js.Refusal, match="not positive definite"):
-        js.apply(js.functions.power(-0.5), -MATRIX, block, 1e-2, method=method)
+        estimator.apply(js.functions.power(-0.5), -MATRIX, block, 1e-2, method=method)
 
 
 def test_apply_refuses_a_tolerance_below_round_off():
     with pytest.raises(js.Refusal, match="did not converge"):
-        js.apply(js.functions.power(-0.5), MATRIX, BLOCK + 0j, 1e-17)
+        estimator.apply(js.functions.power(-0.5), MATRIX, BLOCK + 0j, 1e-17)
 
 
 def test_apply_is_unbiased_where_a_fixed_degree_is_not():
     def score(law):
         method = js.Chebyshev(degree=law, max_degree=512)
-        draws = jax.vmap(lambda key: js.apply(jnp.log, MATRIX, VECTOR, key=key, method=method))(
-            jax.random.split(KEY, 500)
-        )
+        draws = jax.vmap(
+            lambda key: estimator.apply(jnp.log, MATRIX, VECTOR, key=key, method=method)
+        )(jax.random.split(KEY, 500))
         sums = draws @ VECTOR - VECTOR @ function_of(np.log, MATRIX) @ VECTOR
         return abs(sums.mean()) / (sums.std() / 500**0.5)
 
@@ -119,7 +120,7 @@ def test_apply_is_unbiased_where_a_fixed_degree_is_not():
 def test_quadratic_form_has_the_exact_gradients():
     def results(method):
         def form(matrix, vector, rate):
-            return js.quadratic_form(
+            return estimator.quadratic_form(
                 lambda x: jnp.tanh(rate * x), matrix, vector, key=KEY, method=method
             )
 
@@ -136,7 +137,7 @@ def test_gaussian_logpdf_has_the_exact_value_and_second_derivative():
 
     def density(shift):
         covariance = js.as_operator(MATRIX).shift(shift)
-        return js.gaussian_logpdf(BLOCK, covariance=covariance, key=KEY, method=method).sum()
+        return estimator.gaussian_logpdf(BLOCK, covariance=covariance, key=KEY, method=method).sum()
 
     found = jax.jit(lambda s: jax.jvp(jax.value_and_grad(density), (s,), (1.0,)))(0.0)
     inverse = np.linalg.inv(MATRIX)
@@ -145,15 +146,6 @@ def test_gaussian_logpdf_has_the_exact_value_and_second_derivative():
     slope = (np.sum(solutions**2) - 3 * np.trace(inverse)) / 2
     curvature = 1.5 * np.sum(inverse**2) - np.sum(solutions * (inverse @ solutions))
     np.testing.assert_allclose(np.ravel(found), [value, slope, slope, curvature], rtol=1e-4)
-
-
-def test_a_dense_solve_rides_along_with_the_determinant():
-    method = js.Chebyshev(max_degree=512)
-    _, guess = jax.jit(method.logdet_and_guess)(js.as_operator(MATRIX), BLOCK, KEY)
-    exact = np.linalg.solve(MATRIX, BLOCK)
-    # A column of zeros stays zero.
-    factors = np.sum(guess * exact, axis=0) / np.maximum(np.sum(guess**2, axis=0), 1e-99)
-    assert relative_error(guess * factors[None, :], exact) < 1e-6
 
 
 def test_a_markov_random_field_is_fitted_through_its_precision():
@@ -171,7 +163,7 @@ def test_a_markov_random_field_is_fitted_through_its_precision():
     @jax.value_and_grad
     def loss(logs):
         a, b = jnp.exp(logs)
-        return -js.gaussian_logpdf(vectors @ modes, precision=a * C + b * G, key=KEY)
+        return -estimator.gaussian_logpdf(vectors @ modes, precision=a * C + b * G, key=KEY)
 
     fitted = scipy.optimize.minimize(loss, np.zeros(2), jac=True, method="L-BFGS-B")
     best = scipy.optimize.minimize(exact, np.zeros(2)).fun
@@ -179,17 +171,17 @@ def test_a_markov_random_field_is_fitted_through_its_precision():
 
 
 def test_empty_input_gives_empty_output():
-    assert js.solve(np.zeros((0, 0)), np.zeros(0)).shape == (0,)
-    assert js.quadratic_form(jnp.exp, MATRIX, np.zeros((SIZE, 0)), key=KEY).shape == (0,)
-    assert js.gaussian_logpdf(np.zeros(0), covariance=np.zeros((0, 0)), key=KEY) == 0
+    assert estimator.solve(np.zeros((0, 0)), np.zeros(0)).shape == (0,)
+    assert estimator.quadratic_form(jnp.exp, MATRIX, np.zeros((SIZE, 0)), key=KEY).shape == (0,)
+    assert estimator.gaussian_logpdf(np.zeros(0), covariance=np.zeros((0, 0)), key=KEY) == 0
 
 
 MISTAKES = {
-    r"vector of shape \(40,\)": lambda: js.solve(MATRIX, VECTOR[1:]),
-    "between 0 and 1": lambda: js.solve(MATRIX, VECTOR, -1e-3),
-    "pass one key": lambda: js.apply(jnp.exp, MATRIX, VECTOR),
-    "only traces": lambda: js.apply(jnp.exp, MATRIX, VECTOR, key=KEY, method=js.Lanczos()),
-    "exactly one": lambda: js.gaussian_logpdf(VECTOR, key=KEY),
+    r"vector of shape \(40,\)": lambda: estimator.solve(MATRIX, VECTOR[1:]),
+    "between 0 and 1": lambda: estimator.solve(MATRIX, VECTOR, -1e-3),
+    "pass one key": lambda: estimator.apply(jnp.exp, MATRIX, VECTOR),
+    "only traces": lambda: estimator.apply(jnp.exp, MATRIX, VECTOR, key=KEY, method=js.Lanczos()),
+    "exactly one": lambda: estimator.gaussian_logpdf(VECTOR, key=KEY),
 }
 
 

@@ -7,6 +7,7 @@ import optax
 import pytest
 import scipy.special
 import scipy.stats
+from matrices import estimator
 
 import jaxspec as js
 
@@ -26,11 +27,13 @@ def assert_near_gaussians(x, y, values, width):
 
 @pytest.fixture(scope="module")
 def spectrum():
-    return js.spectrum(MATRIX, key=KEY)
+    return estimator.spectrum(MATRIX, key=KEY)
 
 
 def test_error_bars_match_the_scatter():
-    found = [js.spectrum(MATRIX, key=key).estimate(jnp.log) for key in jax.random.split(KEY, 100)]
+    found = [
+        estimator.spectrum(MATRIX, key=key).estimate(jnp.log) for key in jax.random.split(KEY, 100)
+    ]
     scores = np.array([(each.value - np.log(VALUES).sum()) / each.stderr for each in found])
     assert abs(scores.mean()) < 0.4
     assert 0.75 < scores.std() < 1.35
@@ -58,7 +61,7 @@ def test_counts_and_densities(spectrum):
 
 def test_an_atom_at_an_end_keeps_its_mass():
     values = np.append(np.zeros(ROWS - 10), np.arange(1, 11))
-    found = js.spectrum(np.diag(values), key=KEY)
+    found = estimator.spectrum(np.diag(values), key=KEY)
     x, y = found.density()
     assert np.trapezoid(y[x < 0.5], x[x < 0.5]) == pytest.approx(0.95, abs=1e-3)
     assert found.count(2.5, 6.5) == pytest.approx(4, abs=0.02)
@@ -66,7 +69,7 @@ def test_an_atom_at_an_end_keeps_its_mass():
 
 
 def test_what_the_moments_cannot_resolve_is_refused(spectrum):
-    noiseless = js.spectrum(np.diag(VALUES), key=KEY)
+    noiseless = estimator.spectrum(np.diag(VALUES), key=KEY)
 
     def step(sharpness):
         return lambda x: jnp.tanh(jnp.asarray(sharpness) * (x - 0.5))
@@ -81,16 +84,16 @@ def test_what_the_moments_cannot_resolve_is_refused(spectrum):
 
 def test_bad_input(spectrum):
     with pytest.raises(js.Refusal, match="not Hermitian"):
-        js.spectrum(np.triu(MATRIX), key=KEY)
-    quiet = js.spectrum(np.triu(MATRIX), key=KEY, throw=False)
+        estimator.spectrum(np.triu(MATRIX), key=KEY)
+    quiet = estimator.spectrum(np.triu(MATRIX), key=KEY, throw=False)
     assert np.isnan([quiet.sum(jnp.log), quiet.count()]).all()
     assert "refused" in repr(quiet)
     assert "200 eigenvalues" in repr(spectrum)
     for call, message in [
         (lambda: spectrum.count(2, 1), "lower ≤ upper"),
         (lambda: spectrum.density(width=0), "positive"),
-        (lambda: js.spectrum(MATRIX, key=KEY, method=js.Lanczos()), "one degree"),
-        (lambda: js.spectrum(MATRIX, observable=np.eye(3), key=KEY), "shape"),
+        (lambda: estimator.spectrum(MATRIX, key=KEY, method=js.Lanczos()), "one degree"),
+        (lambda: estimator.spectrum(MATRIX, observable=np.eye(3), key=KEY), "shape"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
@@ -105,7 +108,7 @@ def test_an_observable_and_its_gradients(method):
 
     def total(t):
         operator = js.as_operator(A / 5).shift(t[0])
-        return js.spectrum(operator, jnp.exp, t[1] * observable, key=KEY, method=method).sum(
+        return estimator.spectrum(operator, jnp.exp, t[1] * observable, key=KEY, method=method).sum(
             jnp.exp
         )
 
@@ -130,12 +133,12 @@ def test_the_hessian_of_a_trained_network():
     w = js.minimize(loss, 0.3 * rng.normal(size=80), optax.adam(0.02), key=KEY, steps=500).params
     values = np.linalg.eigvalsh(jax.jit(jax.hessian(loss))(w))
     width = 0.02 * values.max()
-    grid, density = js.spectrum(js.operators.Hessian(loss, w), key=KEY).density(width=width)
+    grid, density = estimator.spectrum(js.operators.Hessian(loss, w), key=KEY).density(width=width)
     assert_near_gaussians(grid, density, values, width)
 
     priors = np.geomspace(0.3, 300, 100)
     curvature = js.operators.GaussNewton(predict, misfit, w)
-    found = js.spectrum(curvature, lambda x: jnp.log(x + priors[0]), key=KEY)
+    found = estimator.spectrum(curvature, lambda x: jnp.log(x + priors[0]), key=KEY)
     logdets = jax.vmap(lambda prior: found.sum(lambda x: jnp.log(x + prior)))(priors)
     values = np.linalg.svd(jax.jit(jax.jacobian(predict))(w) / 0.1, compute_uv=False) ** 2
     exact = np.log(np.append(values, np.zeros(20)) + priors[:, None]).sum(axis=1)

@@ -14,7 +14,7 @@ VALUES = np.concatenate([[0.8], np.linspace(1, 2, 998), [2.2]])
 def certified(operator, steps, count):
     def one(key):
         never = np.False_
-        return bounds.search(operator, key, np.float64(1), steps, lambda _: never, never).certified
+        return bounds.search(operator, key, np.float64(1), steps, lambda _: never).certified
 
     return jax.jit(lambda keys: jax.lax.map(one, keys))(jax.random.split(KEY, count))
 

@@ -10,6 +10,7 @@ from matrices import (
     KEY,
     agrees,
     eigenvalues,
+    estimator,
     grid_laplacian,
     keys,
     rbf,
@@ -20,7 +21,7 @@ from matrices import (
 import jaxspec as js
 from jaxspec.degree import Adapted, Custom, Fixed, Optimal
 from jaxspec.functions import exp, inverse, log, power
-from jaxspec.methods.chebyshev.coefficients import expand
+from jaxspec.methods.chebyshev.expand import expand
 from jaxspec.operators import Interval
 from jaxspec.probes import Colored, Rademacher
 
@@ -63,7 +64,7 @@ def test_random_degrees_are_unbiased_where_a_fixed_one_is_not(law, unbiased):
 )
 def test_gradient_in_complex_entries_is_hermitian_and_right(method):
     matrix = with_spectrum(SPECTRUM[::2], np.complex128)
-    both = jax.value_and_grad(lambda a, key: js.logdet(a, key=key, method=method))
+    both = jax.value_and_grad(lambda a, key: estimator.logdet(a, key=key, method=method))
     values, gradients = jax.jit(jax.vmap(both, in_axes=(None, 0)))(matrix, keys(3000))
     np.testing.assert_allclose(gradients, gradients.mT.conj(), atol=1e-12)
     assert agrees(values, np.log(SPECTRUM[::2]).sum())
@@ -72,7 +73,7 @@ def test_gradient_in_complex_entries_is_hermitian_and_right(method):
 
 def test_gradient_in_sparse_values_is_right():
     operator, exact = js.as_operator(SPARSE), np.linalg.inv(SPARSE.toarray())[SPARSE.nonzero()]
-    gradient = jax.grad(lambda values, key: js.logdet(operator.with_values(values), key=key))
+    gradient = jax.grad(lambda values, key: estimator.logdet(operator.with_values(values), key=key))
     gradients = jax.jit(jax.vmap(gradient, in_axes=(None, 0)))(operator.values, keys(300))
     assert agrees(gradients[:, ::100], exact[::100])
     matrix = scipy.sparse.csr_array((np.asarray(gradients[0]), SPARSE.indices, SPARSE.indptr))
@@ -81,7 +82,7 @@ def test_gradient_in_sparse_values_is_right():
 
 def test_gradient_in_the_power_at_whole_powers():
     matrix = with_spectrum(SPECTRUM[::2])
-    slope = jax.grad(lambda p, key: js.spectral_sum(power(p), matrix, key=key))
+    slope = jax.grad(lambda p, key: estimator.spectral_sum(power(p), matrix, key=key))
     slopes = jax.jit(jax.vmap(slope, in_axes=(None, 0)))
     for p in (1.0, 2.0):
         exact = np.sum(SPECTRUM[::2] ** p * np.log(SPECTRUM[::2]))
@@ -89,7 +90,7 @@ def test_gradient_in_the_power_at_whole_powers():
 
 
 def errors(f, matrix, truth, method):
-    result = jax.vmap(lambda key: js.estimate(f, matrix, key=key, method=method))(keys(200))
+    result = jax.vmap(lambda key: estimator.estimate(f, matrix, key=key, method=method))(keys(200))
     assert agrees(result.value, truth)
     lower, upper = result.interval()
     assert np.mean((lower <= truth) & (truth <= upper)) >= 0.9
@@ -119,7 +120,7 @@ def test_default_has_less_error_than_plain_probes_and_an_honest_error_bar(f, mat
 def test_degree_follows_the_spectrum_and_not_only_its_ends():
     def degree(values):
         operator = js.operators.Matvec(lambda v: jnp.fft.ifft(values * jnp.fft.fft(v)), values)
-        return js.estimate(log, operator, key=KEY).degree
+        return estimator.estimate(log, operator, key=KEY).degree
 
     spread = np.linspace(1, 1000, 4096)
     assert degree(spread) < 0.75 * degree(np.where(spread < 900, 1, spread))
@@ -140,7 +141,7 @@ def test_chunks_do_not_change_the_result():
 
 def test_equal_keys_cancel_the_noise_of_a_difference():
     nearby = SPARSE + 1e-3 * scipy.sparse.eye_array(1024)
-    first, second = (js.estimate(log, matrix, key=KEY) for matrix in (SPARSE, nearby))
+    first, second = (estimator.estimate(log, matrix, key=KEY) for matrix in (SPARSE, nearby))
     exact = np.log1p(1e-3 / eigenvalues(SPARSE)).sum()
     assert abs(second.value - first.value - exact) < 0.05 * first.stderr
 
@@ -157,14 +158,14 @@ def test_float32_series_keeps_the_slope_at_a_large_condition_number():
 @pytest.mark.parametrize("scale", [1e-20, 1.0, 1e20])
 def test_bounds_hold_the_spectrum_closely(scale):
     matrix = with_spectrum(scale * np.geomspace(0.01, 1, 200), np.float32)
-    lower, upper = jax.vmap(lambda key: js.bounds(matrix, key=key))(keys(100))
+    lower, upper = jax.vmap(lambda key: estimator.bounds(matrix, key=key))(keys(100))
     assert np.all((0.0049 * scale <= lower) & (lower <= 0.01 * scale))
     assert np.all((scale <= upper) & (upper <= 1.051 * scale))
 
 
 def test_exact_second_derivatives_hold_at_repeated_eigenvalues():
     matrix = with_spectrum([1.0, 1.0, 1.0, 2.0, 2.0])
-    ours = jax.hessian(lambda a: js.trace_inverse(a, method=js.Exact()))(matrix)
+    ours = jax.hessian(lambda a: estimator.trace_inverse(a, method=js.Exact()))(matrix)
     reference = jax.hessian(lambda a: jnp.trace(jnp.linalg.inv((a + a.T) / 2)))(matrix)
     np.testing.assert_allclose(ours, reference, atol=1e-9)
 
@@ -180,7 +181,7 @@ def test_batches_that_share_a_dense_preconditioner_meet_the_tolerance():
     values = np.geomspace(0.01, 30, 96)
 
     def logdet(matrix):
-        result = js.estimate(js.functions.log, matrix, key=KEY, atol=1.5)
+        result = estimator.estimate(js.functions.log, matrix, key=KEY, atol=1.5)
         return result.value, result
 
     matrix = with_spectrum(values)

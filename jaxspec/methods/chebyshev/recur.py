@@ -6,8 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxspec.methods.passenger import Passenger, shared_product
-from jaxspec.operators import AbstractOperator, Interval
+from jaxspec.operators.base import AbstractOperator, Interval
 
 STRIDE = 2
 """Steps in each pass of the loop. After two, each block is back in its own buffer, uncopied."""
@@ -50,25 +49,28 @@ def sweep[State](
     mapped: Mapped,
     block: Array,
     observe: Callable[[State, Array, Array, Array], tuple[State, Array]],
-    proceed: Callable[[State, Array], Array],
+    decide: Callable[[State, Array], tuple[State, Array]],
     state: State,
-    passenger: Passenger | None = None,
-) -> tuple[State, End, Passenger | None]:
-    """Run the recurrence, `STRIDE` steps at a time, for as long as `proceed(state, steps)`.
+    starts: Array,
+) -> tuple[State, End]:
+    """Run the recurrence, `STRIDE` steps at a time, if it `starts` and until `decide` stops it.
 
     `observe(state, j, w_j, w_{j+1})` returns the next state, and a scalar computed from w_j.
+    `decide(state, steps)` returns the next state, and whether to go on.
     """
 
     def step(carry: tuple, _: None) -> tuple[tuple, None]:
-        state, (index, previous, current), passenger, after = carry
-        image, passenger = shared_product(mapped.operator, current, passenger)
+        state, (index, previous, current), after = carry
+        image = mapped.operator.matmat(current)
         following = mapped.step(mapped.gain(index), image, current, previous, after)
         state, after = observe(state, index, current, following)
-        return (state, End(index + 1, current, following), passenger, after), None
+        return (state, End(index + 1, current, following), after), None
 
     def stride(carry: tuple) -> tuple:
-        start = (*carry, jnp.zeros_like(mapped.slope))
-        return lax.scan(step, start, length=STRIDE, unroll=True)[0][:3]
+        start = (*carry[:2], jnp.zeros_like(mapped.slope))
+        state, end, _ = lax.scan(step, start, length=STRIDE, unroll=True)[0]
+        state, proceed = decide(state, end.steps)
+        return state, end, proceed
 
-    start = (state, End(jnp.int32(0), jnp.zeros_like(block), block), passenger)
-    return lax.while_loop(lambda carry: proceed(carry[0], carry[1].steps), stride, start)
+    start = state, End(jnp.int32(0), jnp.zeros_like(block), block), starts
+    return lax.while_loop(lambda carry: carry[2], stride, start)[:2]

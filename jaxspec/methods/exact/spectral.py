@@ -1,6 +1,6 @@
 """The reference: a dense eigendecomposition, with derivatives that hold at repeated eigenvalues."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -10,39 +10,11 @@ from jax import Array, lax
 from jaxspec._jax.derivatives import constant
 from jaxspec.arrays import matmul
 from jaxspec.functions import SpectralFunction
-from jaxspec.methods.base import AbstractMethod, Estimate
 from jaxspec.methods.checks import domain_status, inspect
 from jaxspec.methods.status import combined
-from jaxspec.operators import AbstractOperator, Dense, Interval, jacobi
-from jaxspec.preconditioners import conditioned
+from jaxspec.operators import AbstractOperator, Dense, Interval
 
 MAX_ROWS = 20_000
-
-
-class Exact(AbstractMethod):
-    """A dense eigendecomposition, for up to 20,000 rows. It needs no key."""
-
-    needs_key: ClassVar[bool] = False
-
-    def estimate(self, f: SpectralFunction, operator: AbstractOperator, key: Array) -> Estimate:
-        matrix, offset = dense(operator), jnp.zeros((), operator.real_dtype)
-        scaling = jacobi(Dense(lax.stop_gradient(matrix))) if f.is_log else None
-        if scaling is not None:
-            # An eigenvalue is accurate only relative to the largest, so even out the rows first.
-            matrix, offset = conditioned(Dense(matrix), scaling).to_dense(), scaling.logdet
-        found = decompose(f, matrix)
-        values, f = found.values, f.below(found.hull.upper)
-        epsilon = jnp.finfo(values.dtype).eps
-        movement = 2 * epsilon * jnp.max(abs(values))
-        heights = constant(f)(values)
-        moved = constant(f)(jnp.clip(values + movement, *constant(f).support(values.dtype)))
-        floor = jnp.sum(abs(moved - heights) + epsilon * abs(heights)) + epsilon * abs(offset)
-        rows = jnp.int32(len(values))
-        value = _trace(f, found.matrix, values, found.vectors) + offset
-        freedom = jnp.full_like(floor, 1e6)
-        return Estimate(
-            value, floor, found.status, found.hull, 0 * rows, rows, rows, freedom, floor
-        )
 
 
 class Decomposition(NamedTuple):

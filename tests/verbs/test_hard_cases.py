@@ -13,6 +13,7 @@ from matrices import (
     assert_right_logdet,
     covers,
     eigenvalues,
+    estimator,
     grid_laplacian,
     keys,
     needs_data,
@@ -41,7 +42,7 @@ POSITIVE = {
 
 
 def refusal(matrix, f=log, **options):
-    result = js.estimate(f, matrix, key=KEY, **options)
+    result = estimator.estimate(f, matrix, key=KEY, **options)
     assert np.isnan(result.value)
     return js.Status[result.status]
 
@@ -78,12 +79,12 @@ def test_bad_matrices_are_refused_by_name(method):
     assert "not Hermitian" in refusal(np.triu(good), method=method)
     assert "not positive definite" in refusal(with_spectrum(np.r_[-0.5, BULK[1:]]), method=method)
     rounded = good * (1 + 1e-15 * np.random.default_rng(0).normal(size=good.shape))
-    assert covers(js.estimate(log, rounded, key=KEY, method=method), np.log(BULK).sum())
+    assert covers(estimator.estimate(log, rounded, key=KEY, method=method), np.log(BULK).sum())
 
 
 def test_a_barely_negative_eigenvalue_is_refused_quickly():
     diagonal = np.r_[-1e-3, np.linspace(1, 4, 1999)]
-    result = js.estimate(log, js.operators.Matvec(lambda v: diagonal * v, diagonal), key=KEY)
+    result = estimator.estimate(log, js.operators.Matvec(lambda v: diagonal * v, diagonal), key=KEY)
     assert result.status == js.Status.not_positive
     assert result.matvecs < 50
 
@@ -110,7 +111,9 @@ def test_bounds_that_miss_the_spectrum_are_refused_saying_which_end(degree):
     matrix = with_spectrum(BULK)
     assert "below the lower" in refusal(matrix, method=method(1.3, 4.0))
     assert "above the upper" in refusal(matrix, method=method(1.0, 3.7))
-    assert covers(js.estimate(log, matrix, key=KEY, method=method(1.0, 4.0)), np.log(BULK).sum())
+    assert covers(
+        estimator.estimate(log, matrix, key=KEY, method=method(1.0, 4.0)), np.log(BULK).sum()
+    )
 
 
 def test_one_eigenvalue_just_outside_a_claim_is_noticed():
@@ -123,9 +126,9 @@ def test_one_eigenvalue_just_outside_a_claim_is_noticed():
 def test_entropy_of_quantum_states(dtype):
     for weights in ([1.0], [0.4, 0.3, 0.2, 0.1], np.full(256, 1 / 256)):
         state = with_spectrum(np.pad(weights, (0, 256 - len(weights))), dtype)
-        entropies = jax.vmap(lambda key, state=state: js.von_neumann_entropy(state, key=key))(
-            keys(8)
-        )
+        entropies = jax.vmap(
+            lambda key, state=state: estimator.von_neumann_entropy(state, key=key)
+        )(keys(8))
         np.testing.assert_allclose(entropies, scipy.special.entr(weights).sum(), atol=0.01)
 
 
@@ -134,7 +137,9 @@ def test_smoothed_schatten_norm_at_repeated_and_zero_singular_values(transpose):
     rng = np.random.default_rng(0)
     left, right = (np.linalg.qr(rng.normal(size=(rows, 24)))[0] for rows in (40, 24))
     left, right = (right, left) if transpose else (left, right)
-    norm = jax.value_and_grad(lambda x, key: js.schatten_norm(x, 1.5, smoothing=0.1, key=key))
+    norm = jax.value_and_grad(
+        lambda x, key: estimator.schatten_norm(x, 1.5, smoothing=0.1, key=key)
+    )
     norms = jax.jit(jax.vmap(norm, in_axes=(None, 0)))
     for singular in (np.repeat([2.0, 1.0, 0.0], 8), np.zeros(24)):
         values, gradients = norms((left * singular) @ right.T, keys(200))
@@ -149,7 +154,7 @@ def test_schatten_norm_neither_underflows_nor_overflows():
     exact = np.sum(np.linalg.svd(LOW_RANK, compute_uv=False) ** 12) ** (1 / 12)
     for scale in (1e-9, 1e9):
         np.testing.assert_allclose(
-            js.schatten_norm(scale * matrix, 12, key=KEY), scale * exact, 1e-5
+            estimator.schatten_norm(scale * matrix, 12, key=KEY), scale * exact, 1e-5
         )
 
 
@@ -161,7 +166,7 @@ def test_log_trace_exp_does_not_overflow_in_float32():
     clique = scipy.sparse.coo_array(np.pad(np.ones((163, 163)) - np.eye(163), (0, 861)))
     noise = scipy.sparse.random_array((1024, 1024), density=0.003, rng=0)
     adjacency = ((clique + noise + noise.T) > 0).astype(np.float32)
-    value = js.log_trace_exp(adjacency, key=KEY)
+    value = estimator.log_trace_exp(adjacency, key=KEY)
     np.testing.assert_allclose(value, scipy.special.logsumexp(eigenvalues(adjacency)), atol=2e-3)
 
 
@@ -171,7 +176,7 @@ def test_log_trace_exp_of_a_large_graph_is_not_lost_in_round_off():
     edges = scipy.sparse.coo_array((np.ones(len(leaves)), (hubs, leaves)), (100_000,) * 2)
     # A star with eigenvalues ±30, beside a path whose eigenvalues add under 1e-7 of the trace.
     graph = js.as_operator((edges + edges.T).astype(np.float32))
-    both = jax.value_and_grad(lambda scale: js.log_trace_exp(scale * graph, key=KEY))
+    both = jax.value_and_grad(lambda scale: estimator.log_trace_exp(scale * graph, key=KEY))
     np.testing.assert_allclose(both(np.float32(1)), [30, 30], rtol=2e-5)
 
 
@@ -190,20 +195,20 @@ def test_untidy_input_gives_the_result_of_the_clean_matrix():
     clean.eliminate_zeros()
     order = np.random.default_rng(0).permutation(2 * clean.nnz)
     halves = (np.tile(clean.data / 2, 2)[order], tuple(np.tile(i, 2)[order] for i in clean.coords))
-    expected = js.log_trace_exp(clean, key=KEY)
+    expected = estimator.log_trace_exp(clean, key=KEY)
     for matrix in (scipy.sparse.coo_array(halves, clean.shape), clean.astype(np.int32)):
-        assert js.log_trace_exp(matrix, key=KEY) == expected
+        assert estimator.log_trace_exp(matrix, key=KEY) == expected
     dense = clean.toarray() != 0
     with jax.enable_x64(False):
-        expected = js.log_trace_exp(dense.astype(np.float32), key=KEY)
+        expected = estimator.log_trace_exp(dense.astype(np.float32), key=KEY)
         for dtype in (bool, np.int8, np.float16, jnp.bfloat16):
-            assert js.log_trace_exp(dense.astype(dtype), key=KEY) == expected
+            assert estimator.log_trace_exp(dense.astype(dtype), key=KEY) == expected
 
 
 def test_tolerance_is_met_or_reported_as_missed():
     def run(values, rtol):
         matrix = with_spectrum(values)
-        return js.estimate(jnp.sin, matrix, key=KEY, rtol=rtol, max_probes=1024)
+        return estimator.estimate(jnp.sin, matrix, key=KEY, rtol=rtol, max_probes=1024)
 
     symmetric = np.linspace(-9, 9, ROWS)
     zero = run(symmetric, 1e-2)
@@ -217,16 +222,19 @@ def test_tolerance_is_met_or_reported_as_missed():
 
 
 def test_mistakes_in_the_call_say_what_to_pass():
-    assert js.logdet(np.zeros((0, 0)), key=KEY) == 0
+    assert estimator.logdet(np.zeros((0, 0)), key=KEY) == 0
     for call, message in [
-        (lambda: js.logdet(np.ones((2, 3)), key=KEY), "square"),
-        (lambda: js.logdet(lambda v: v, key=KEY), "like="),
-        (lambda: js.logdet(np.eye(3)), "key="),
-        (lambda: js.logdet(np.eye(3), key=0), "key="),
-        (lambda: js.spectral_sum(np.eye(3), np.eye(3), key=KEY), "function comes first"),
+        (lambda: estimator.logdet(np.ones((2, 3)), key=KEY), "square"),
+        (lambda: estimator.logdet(lambda v: v, key=KEY), "like="),
+        (lambda: estimator.logdet(np.eye(3)), "key="),
+        (lambda: estimator.logdet(np.eye(3), key=0), "key="),
+        (lambda: estimator.spectral_sum(np.eye(3), np.eye(3), key=KEY), "function comes first"),
         (lambda: js.Chebyshev(degree=30), "Adapted"),
         (lambda: js.Chebyshev(probes=0), "probes"),
-        (lambda: js.logdet(js.operators.Diagonal(np.ones(30_000)), method=js.Exact()), "at most"),
+        (
+            lambda: estimator.logdet(js.operators.Diagonal(np.ones(30_000)), method=js.Exact()),
+            "at most",
+        ),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()

@@ -5,9 +5,8 @@ import pytest
 import scipy.special
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from matrices import eigenvalues, keys, with_spectrum
+from matrices import eigenvalues, estimator, keys, with_spectrum
 
-import jaxspec as js
 from jaxspec.functions import exp, inverse, log, power, xlogx
 
 SPECTRA = {
@@ -52,7 +51,7 @@ def test_right_or_refused(name, rows, dtype, kind, digits, scale, seed):
     size = 4.0 * scale if name == "exp" else 10.0**scale
     values = size * SPECTRA[kind](np.random.default_rng(seed), rows, 10**-digits)
     matrix = with_spectrum(values, dtype, seed)
-    result = js.estimate(f, matrix, key=keys(1000)[seed])
+    result = estimator.estimate(f, matrix, key=keys(1000)[seed])
     if result.ok:
         truth = exact(eigenvalues(matrix)).sum()
         assert abs(result.value - truth) <= result.half_width(1 - 1e-5), (result, truth)

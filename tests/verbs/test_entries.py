@@ -7,6 +7,7 @@ import pytest
 import scipy.linalg
 import scipy.sparse
 import scipy.stats
+from matrices import estimator
 
 import jaxspec as js
 
@@ -28,7 +29,7 @@ def test_entries_are_unbiased(spike, offset):
     exact = with_values(np.exp(values) + offset)[rows, cols]
     draws = np.array(
         [
-            js.entries(lambda x: jnp.exp(x) + offsets[0], matrix, rows, cols, key=key)
+            estimator.entries(lambda x: jnp.exp(x) + offsets[0], matrix, rows, cols, key=key)
             for key in jax.random.split(KEY, 60)
         ]
     )
@@ -45,7 +46,7 @@ def test_small_entries_of_exp_survive_float32():
     matrix += matrix.T
     exact = np.linalg.matrix_power(scipy.linalg.expm(matrix / 64), 64).diagonal()
     operator = js.as_operator(scipy.sparse.csr_array(matrix, dtype=np.float32))
-    found = js.diagonal(jnp.exp, operator, key=KEY)
+    found = estimator.diagonal(jnp.exp, operator, key=KEY)
     assert found.dtype == np.float32
     assert np.all(abs(np.log(found / exact)) < 1.4)
     np.testing.assert_allclose(found[:66], exact[:66], rtol=1e-3)
@@ -57,7 +58,7 @@ def test_the_inverse_of_a_badly_scaled_matrix_and_its_gradient():
     inverse = np.linalg.inv(matrix / np.outer(scales, scales)) / np.outer(scales, scales)
 
     def total(matrix):
-        found = js.diagonal(js.functions.inverse, matrix, key=KEY)
+        found = estimator.diagonal(js.functions.inverse, matrix, key=KEY)
         return found[3], found
 
     gradient, found = jax.jit(jax.grad(total, has_aux=True))(matrix)
@@ -71,7 +72,7 @@ def test_exact_entries_and_bad_input():
     matrix = with_values(values)
 
     def pair(matrix, rows):
-        return js.entries(jnp.log, matrix, rows, 2, method=exact)
+        return estimator.entries(jnp.log, matrix, rows, 2, method=exact)
 
     np.testing.assert_allclose(pair(matrix, [0, -1]), with_values(np.log(values))[[0, -1], 2])
     with pytest.raises(js.Refusal, match="not positive definite"):
@@ -82,4 +83,4 @@ def test_exact_entries_and_bad_input():
         jax.jit(pair)(matrix, jnp.array([0, ROWS])).block_until_ready()
     with pytest.raises(TypeError, match="integers"):
         pair(matrix, [0.5])
-    assert js.diagonal(jnp.exp, np.zeros((0, 0)), key=KEY).shape == (0,)
+    assert estimator.diagonal(jnp.exp, np.zeros((0, 0)), key=KEY).shape == (0,)
