@@ -1,7 +1,7 @@
 site_name: jaxspec
 nav:
   - index.md
-  - Using it: [accuracy.md, speed.md, operators.md, optimization.md, products.md, spectrum.md, scaling.md, migrating.md]
+  - Using it: [exact.md, accuracy.md, speed.md, operators.md, optimization.md, products.md, spectrum.md, scaling.md, migrating.md]
   - Applications: [gaussian-processes.md, completion.md, applications.md, data.md]
   - Inside: [method.md, architecture.md, benchmarks.md]
   - reference.md

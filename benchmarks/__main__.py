@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 
 SUITE = (
+    "exact",
+    "sweep",
     "speed",
     "efficiency",
     "interfaces",
@@ -38,6 +40,7 @@ def main() -> int:
             print(f"# {name}\n", file=report, flush=True)
             command = [sys.executable, "-X", "utf8", "-m", f"benchmarks.{name}"]
             command += [str(options.folder)] if name == "paper_completion" else []
+            command += [str(options.folder / "sweep.svg")] if name == "sweep" else []
             run = subprocess.run(command, stdout=report, stderr=subprocess.PIPE, encoding="utf-8")
             if run.returncode:
                 failures += 1

@@ -47,7 +47,7 @@ def cell(problem: Problem, name: str) -> str:
     scale = {"exp": 20 / values.max(), "entropy": 1 / values.sum()}.get(name, 1.0)
     operator, truth = js.as_operator(problem.matrix) * scale, exact(scale * values).sum()
     keys = jax.random.split(jax.random.key(0), RUNS)
-    result = jax.vmap(lambda key: js.estimate(f, operator, key=key))(keys)
+    result = jax.vmap(lambda key: js.estimate(f, operator, key=key, method=js.Chebyshev()))(keys)
     if not result.ok.all():
         return f"refused {np.mean(~result.ok):.0%}"
     errors = np.asarray(result.value, np.float64) - truth

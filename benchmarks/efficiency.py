@@ -143,12 +143,14 @@ def logdet_rows(names: list[str]) -> Iterator[list[Any]]:
 
 def gradient_rows() -> Iterator[list[Any]]:
     def in_shift(operator: Any, key: jax.Array) -> jax.Array:
-        return jax.grad(lambda s: js.logdet(operator.shift(s), key=key))(
+        return jax.grad(lambda s: js.logdet(operator.shift(s), key=key, method=js.Chebyshev()))(
             jnp.zeros((), operator.dtype)
         )
 
     def in_entries(operator: Any, key: jax.Array) -> jax.Array:
-        return jax.tree.leaves(jax.grad(lambda a: js.logdet(a, key=key))(operator))[0]
+        return jax.tree.leaves(
+            jax.grad(lambda a: js.logdet(a, key=key, method=js.Chebyshev()))(operator)
+        )[0]
 
     for name in ("Chem97ZtZ", "bcsstk27", "power law 4,000", "Matérn 4,000"):
         problem = MATRICES[name]()
@@ -189,7 +191,9 @@ def function_rows() -> Iterator[list[Any]]:
         truth = exact(problem.eigenvalues).sum()
         peer = best_peer(problem, name, truth)
         found = ours(
-            lambda a, key, verb=verb: verb(a, key=key), truth, js.as_operator(problem.matrix)
+            lambda a, key, verb=verb: verb(a, key=key, method=js.Chebyshev()),
+            truth,
+            js.as_operator(problem.matrix),
         )
         yield [name, label, peer.label, peer.cost / found.cost]
 

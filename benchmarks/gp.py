@@ -198,7 +198,9 @@ def gradient(options: argparse.Namespace) -> None:
     @jax.value_and_grad
     def draw(logs: jax.Array, x: jax.Array, y: jax.Array, key: jax.Array) -> jax.Array:
         length, variance, noise = jnp.exp(logs)
-        return -gp.log_likelihood(gp.Matern(1.5, length, variance), x, y, noise, key=key) / len(y)
+        return -gp.log_likelihood(
+            gp.Matern(1.5, length, variance), x, y, noise, key=key, method=js.Chebyshev()
+        ) / len(y)
 
     def rows(name: str) -> Iterator[Row]:
         x, y = (each[: options.points or 10_000] for each in standardized(name)[:2])
@@ -280,7 +282,7 @@ def descend(x: np.ndarray, y: np.ndarray, starts: np.ndarray, name: str, product
         if name in laws:
             bounds = jax.lax.stop_gradient((0.99 * noise, K.bounds().upper))
             method = js.Chebyshev(probes, laws[name](2 * products), bounds, max_degree=2048)
-        weights = js.solve(jax.lax.stop_gradient(K), y, 1e-3)
+        weights = js.solve(jax.lax.stop_gradient(K), y, 1e-3, method=js.Chebyshev())
         return (weights @ (2 * y - K @ weights) + js.logdet(K, key=key, method=method)) / (
             2 * len(y)
         )

@@ -50,7 +50,9 @@ def cases() -> Iterator[tuple[str, Matrix, bool]]:
 
 def jaxspec_run(matrix: Matrix, *_: Any) -> peers.Run:
     def run(seed: int) -> tuple[Any, Any]:
-        result = js.estimate(js.functions.log, matrix, key=jax.random.key(seed), throw=True)
+        result = js.estimate(
+            js.functions.log, matrix, key=jax.random.key(seed), throw=True, method=js.Chebyshev()
+        )
         return result.value, result.stderr
 
     return run

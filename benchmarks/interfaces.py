@@ -28,22 +28,36 @@ KEY, BATCH, SIZES = jax.random.key(0), 2, (100, 10_000, 1_000_000)
 Verb = Callable[[AbstractOperator, jax.Array, jax.Array], jax.Array]
 
 VERBS: dict[str, Verb] = {
-    "logdet": lambda A, v, key: js.logdet(A, key=key),
-    "trace_inverse": lambda A, v, key: js.trace_inverse(A, key=key),
-    "spectral_sum": lambda A, v, key: js.spectral_sum(jnp.tanh, A, key=key),
-    "von_neumann_entropy": lambda A, v, key: js.von_neumann_entropy(A, key=key),
-    "log_trace_exp": lambda A, v, key: js.log_trace_exp(A, key=key),
-    "nuclear_norm": lambda A, v, key: js.nuclear_norm(A, smoothing=0.1, key=key),
-    "schatten_norm": lambda A, v, key: js.schatten_norm(A, 3.0, key=key),
-    "estimate": lambda A, v, key: js.estimate(jnp.log, A, key=key, rtol=0.1).value,
-    "bounds": lambda A, v, key: js.bounds(A, key=key).upper,
-    "apply": lambda A, v, key: js.apply(jnp.sqrt, A, v, key=key),
-    "quadratic_form": lambda A, v, key: js.quadratic_form(jnp.log, A, v, key=key),
-    "solve": lambda A, v, key: js.solve(A, v),
-    "gaussian_logpdf": lambda A, v, key: js.gaussian_logpdf(v, covariance=A, key=key),
-    "diagonal": lambda A, v, key: js.diagonal(jnp.reciprocal, A, key=key),
-    "entries": lambda A, v, key: js.entries(jnp.exp, A, np.arange(50), 1, key=key),
-    "spectrum": lambda A, v, key: js.spectrum(A, jnp.log, key=key).sum(jnp.log),
+    "logdet": lambda A, v, key: js.logdet(A, key=key, method=js.Chebyshev()),
+    "trace_inverse": lambda A, v, key: js.trace_inverse(A, key=key, method=js.Chebyshev()),
+    "spectral_sum": lambda A, v, key: js.spectral_sum(jnp.tanh, A, key=key, method=js.Chebyshev()),
+    "von_neumann_entropy": lambda A, v, key: js.von_neumann_entropy(
+        A, key=key, method=js.Chebyshev()
+    ),
+    "log_trace_exp": lambda A, v, key: js.log_trace_exp(A, key=key, method=js.Chebyshev()),
+    "nuclear_norm": lambda A, v, key: js.nuclear_norm(
+        A, smoothing=0.1, key=key, method=js.Chebyshev()
+    ),
+    "schatten_norm": lambda A, v, key: js.schatten_norm(A, 3.0, key=key, method=js.Chebyshev()),
+    "estimate": lambda A, v, key: (
+        js.estimate(jnp.log, A, key=key, rtol=0.1, method=js.Chebyshev()).value
+    ),
+    "bounds": lambda A, v, key: js.bounds(A, key=key, method=js.Chebyshev()).upper,
+    "apply": lambda A, v, key: js.apply(jnp.sqrt, A, v, key=key, method=js.Chebyshev()),
+    "quadratic_form": lambda A, v, key: js.quadratic_form(
+        jnp.log, A, v, key=key, method=js.Chebyshev()
+    ),
+    "solve": lambda A, v, key: js.solve(A, v, method=js.Chebyshev()),
+    "gaussian_logpdf": lambda A, v, key: js.gaussian_logpdf(
+        v, covariance=A, key=key, method=js.Chebyshev()
+    ),
+    "diagonal": lambda A, v, key: js.diagonal(jnp.reciprocal, A, key=key, method=js.Chebyshev()),
+    "entries": lambda A, v, key: js.entries(
+        jnp.exp, A, np.arange(50), 1, key=key, method=js.Chebyshev()
+    ),
+    "spectrum": lambda A, v, key: js.spectrum(A, jnp.log, key=key, method=js.Chebyshev()).sum(
+        jnp.log
+    ),
 }
 
 _compiling: list[float] = []

@@ -82,7 +82,7 @@ def unchanged(method: Any, problem: Problem, X: Array, key: Array) -> Any:
 
 def widened(method: js.Chebyshev, problem: Problem, X: Array, key: Array) -> js.Chebyshev:
     """Bounds that hold every iterate so far, so that SVRG's two draws share their series."""
-    upper = js.bounds(problem.gram(X), key=key, throw=False).upper
+    upper = js.bounds(problem.gram(X), key=key, throw=False, method=js.Chebyshev()).upper
     return eqx.tree_at(lambda m: m.bounds[1], method, replace_fn=lambda b: jnp.maximum(b, upper))
 
 

@@ -11,6 +11,7 @@ import scipy.sparse
 import scipy.sparse.linalg
 import scipy.spatial
 
+from benchmarks.harness import timed
 from jaxspec import datasets
 
 Matrix = np.ndarray | scipy.sparse.csr_array
@@ -35,17 +36,26 @@ class Problem:
         known = self.known_eigenvalues
         return np.linalg.eigvalsh(self.dense()) if known is None else known
 
-    def factored_logdet(self) -> float:
+    def factored_logdet(self, ordering: str = "MMD_AT_PLUS_A") -> float:
         """By sparse LU with a symmetric ordering, or by dense Cholesky, in float64."""
         if not self.is_sparse:
             return 2 * np.log(np.diag(scipy.linalg.cholesky(self.dense(), overwrite_a=True))).sum()
         factor = scipy.sparse.linalg.splu(
             scipy.sparse.csc_array(self.matrix, dtype=np.float64),
-            permc_spec="MMD_AT_PLUS_A",
+            permc_spec=ordering,
             diag_pivot_thresh=0,
             options={"SymmetricMode": True},
         )
         return np.log(factor.U.diagonal()).sum()
+
+    def best_splu_seconds(self) -> float:
+        """The time of sparse LU with the best of its orderings. The given order is tried only
+        where its band is narrow, since its fill is otherwise ruinous."""
+        rows, columns = self.matrix.nonzero()
+        is_narrow = abs(rows - columns).max() <= 150
+        orderings = ("MMD_AT_PLUS_A", "COLAMD", *(["NATURAL"] if is_narrow else []))
+        best = min(orderings, key=lambda ordering: timed(self.factored_logdet, ordering)[1])
+        return min(timed(self.factored_logdet, best)[1] for _ in range(2))
 
 
 def real(name: str) -> Problem:
@@ -63,6 +73,27 @@ def grid(side: int, axes: int, shift: float) -> Problem:
     modes = 2 - 2 * np.cos(np.pi * np.arange(1, side + 1) / (side + 1))
     rounded_shift = float(matrix[0, 0]) - 2 * axes
     return Problem(matrix, functools.reduce(np.add.outer, [modes] * axes).ravel() + rounded_shift)
+
+
+def strip(width: int, length: int) -> Problem:
+    """The Dirichlet Laplacian of a long grid."""
+    across, along = (grid(side, 1, 0).matrix for side in (width, length))
+    return Problem(scipy.sparse.csr_array(scipy.sparse.kronsum(across, along)))
+
+
+def random_graph(rows: int) -> Problem:
+    """I plus the Laplacian of a graph with three random edges for each row, in float32."""
+    ends = np.random.default_rng(0).integers(rows, size=(2, 3 * rows), dtype=np.int32)
+    edges = scipy.sparse.csr_array((np.ones(3 * rows), tuple(ends)), (rows, rows))
+    edges += edges.T
+    matrix = scipy.sparse.diags_array(edges.sum(axis=1) + 1) - edges
+    return Problem(scipy.sparse.csr_array(matrix, dtype=np.float32))
+
+
+def wishart(rows: int) -> Problem:
+    """I plus the sample covariance of a quarter as many Gaussian vectors, in float32."""
+    samples = np.random.default_rng(0).standard_normal((rows, rows // 4), np.float32)
+    return Problem(samples @ samples.T / (rows // 4) + np.eye(rows, dtype=np.float32))
 
 
 def adjacency(graph: networkx.Graph) -> scipy.sparse.csr_array:

@@ -45,7 +45,9 @@ OPERATORS: dict[str, Callable[[], AbstractOperator]] = {
 
 def program(operator: AbstractOperator) -> Any:
     def loss(moving: Any, fixed: Any, key: jax.Array) -> jax.Array:
-        return js.logdet(eqx.combine(moving, fixed).shift(0.1), key=key, throw=False)
+        return js.logdet(
+            eqx.combine(moving, fixed).shift(0.1), key=key, throw=False, method=js.Chebyshev()
+        )
 
     arguments = *eqx.partition(operator, eqx.is_inexact_array), jax.random.key(0)
     return jax.jit(jax.value_and_grad(loss)).lower(*arguments).compile()

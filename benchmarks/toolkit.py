@@ -102,10 +102,14 @@ def _against_imate(matrix: Any, values: np.ndarray, quantity: str) -> tuple[Scor
 
     def ours(operator: Any, key: jax.Array) -> jax.Array:
         if quantity == "counts":
-            return js.spectrum(operator, key=key).count(edges[:-1], edges[1:])
+            return js.spectrum(operator, key=key, method=js.Chebyshev()).count(
+                edges[:-1], edges[1:]
+            )
         # The default degree suits a plot at full resolution. This one suits the width.
         bell = functools.partial(jax.scipy.stats.norm.pdf, loc=centers[8], scale=step / 2)
-        return js.spectrum(operator, bell, key=key).density(centers, step / 2)[1]
+        return js.spectrum(operator, bell, key=key, method=js.Chebyshev()).density(
+            centers, step / 2
+        )[1]
 
     def theirs(steps: int, seed: int) -> Any:
         options = {"min_num_samples": PROBES, "max_num_samples": PROBES, "seed": seed + 1}
@@ -162,7 +166,10 @@ def _diagonals(f: Callable[..., Any], matrix: Any, truth: np.ndarray) -> tuple[S
         return score(compiled(run, stored), truth, truth, f", {name}, {steps} steps")
 
     tuned = min(best(theirs(name, steps) for steps in (4, 7, 12, 20)) for name in estimators)
-    run = compiled(lambda operator, key: js.diagonal(f, operator, key=key), js.as_operator(matrix))
+    run = compiled(
+        lambda operator, key: js.diagonal(f, operator, key=key, method=js.Chebyshev()),
+        js.as_operator(matrix),
+    )
     return score(run, truth, truth), tuned
 
 
@@ -191,7 +198,9 @@ def _products(f: Callable, matrix: Any, block: Any, exact: np.ndarray, rtol: flo
         theirs = jax.jit(jax.vmap(lanczos(f, steps), (1, None), 1))
         if (peer_error := error(theirs(block, stored))) <= rtol:
             break
-    ours = jax.jit(lambda operator, block: js.apply(f, operator, block, rtol))
+    ours = jax.jit(
+        lambda operator, block: js.apply(f, operator, block, rtol, method=js.Chebyshev())
+    )
     operator = js.as_operator(matrix)
     seconds, peer_seconds = warm_seconds(ours, operator, block), warm_seconds(theirs, block, stored)
     return [
@@ -204,8 +213,10 @@ def _products(f: Callable, matrix: Any, block: Any, exact: np.ndarray, rtol: flo
 def temperature_rows() -> Rows:
     """Fifty values of log tr exp(βA), for β up to 1, beside `log_trace_exp` at β = 1."""
     betas = jnp.linspace(0.02, 1, 50)
-    many = jax.jit(lambda A: js.spectrum(A, jnp.exp, key=KEY).log_trace_exp(betas))
-    one = jax.jit(lambda A: js.log_trace_exp(A, key=KEY))
+    many = jax.jit(
+        lambda A: js.spectrum(A, jnp.exp, key=KEY, method=js.Chebyshev()).log_trace_exp(betas)
+    )
+    one = jax.jit(lambda A: js.log_trace_exp(A, key=KEY, method=js.Chebyshev()))
     cases = {"grid, −5 A": -5 * grid()[0], "Facebook": datasets.graph("facebook")}
     for name, matrix in cases.items():
         fifty, hardest = (warm_seconds(run, js.as_operator(matrix)) for run in (many, one))
@@ -216,7 +227,7 @@ def centrality_rows() -> Rows:
     """Both start from the networkx graph."""
     graph = networkx.from_scipy_sparse_array(datasets.graph("facebook"))
     exact, peer_seconds = timed(networkx.subgraph_centrality, graph)
-    run = functools.partial(networks.log_subgraph_centrality, graph, key=KEY)
+    run = functools.partial(networks.log_subgraph_centrality, graph, key=KEY, method=js.Chebyshev())
     (found, first), seconds = timed(run), warm_seconds(run)
     correlation = scipy.stats.spearmanr(found, [exact[node] for node in graph]).statistic
     yield [first, seconds, peer_seconds, peer_seconds / seconds, f"{correlation:.6f}"]

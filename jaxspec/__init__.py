@@ -2,6 +2,7 @@
 
 from jaxspec import degree, functions, operators, optim, plot, probes
 from jaxspec._jax.errors import Refusal
+from jaxspec.methods.auto import Auto
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.estimate import Estimate
 from jaxspec.methods.exact import Exact
@@ -27,6 +28,7 @@ from jaxspec.verbs.sums import (
 )
 
 __all__ = [
+    "Auto",
     "Chebyshev",
     "Estimate",
     "Exact",

@@ -64,20 +64,22 @@ def describe(result: js.Estimate) -> str:
     )
 
 
-def demonstrate(key: Array, side: int = 200, target: float = 0.3) -> None:
-    """An estimate and a fit on a grid Laplacian, whose eigenvalues are known in closed form."""
+def demonstrate(key: Array, side: int = 40, target: float = 0.17) -> None:
+    """An estimate and a fit on a cube's Laplacian, whose eigenvalues are known in closed form."""
     line = scipy.sparse.csr_array(2 * np.eye(side) - np.eye(side, k=1) - np.eye(side, k=-1))
-    laplacian, rows = js.as_operator(scipy.sparse.kronsum(line, line)), side**2
+    laplacian = js.as_operator(scipy.sparse.kronsum(scipy.sparse.kronsum(line, line), line))
+    rows, method = side**3, js.Chebyshev()
     modes = 2 - 2 * np.cos(np.pi * np.arange(1, side + 1) / (side + 1))
-    spectrum = np.add.outer(modes, modes).ravel()
+    spectrum = np.add.outer(np.add.outer(modes, modes), modes).ravel()
 
-    print(f"L is the Laplacian of a {side} x {side} grid, with {rows:,} rows.\n\nlog det (L + I)")
-    print(f"  estimate  {describe(js.estimate(js.functions.log, laplacian.shift(1.0), key=key))}")
+    print(f"L is the Laplacian of a {side} x {side} x {side} grid, with {rows:,} rows.")
+    result = js.estimate(js.functions.log, laplacian.shift(1.0), key=key, method=method)
+    print(f"\nlog det (L + I)\n  estimate  {describe(result)}")
     print(f"  exact     {np.log(spectrum + 1).sum():.10g}")
 
     def loss(log_shift: Array, key: Array) -> Array:
         shift = jnp.exp(log_shift)
-        return target * shift - js.logdet(laplacian.shift(shift), key=key) / rows
+        return target * shift - js.logdet(laplacian.shift(shift), key=key, method=method) / rows
 
     optimizer = optax.adam(optax.cosine_decay_schedule(0.1, 100))
     fit = js.minimize(loss, jnp.zeros(()), optimizer, key=key, steps=100)

@@ -41,6 +41,14 @@ def _meshes(arrays: Any) -> list[Any]:
     return [jax.sharding.get_abstract_mesh(), *own]
 
 
+def is_spread(tree: Any) -> bool:
+    """Whether its arrays may lie on several devices. Under `jit`, only the mesh tells."""
+    meshes = _meshes(eqx.filter(tree, eqx.is_array))
+    return any(
+        mesh.shape[axis] > 1 for mesh in meshes for axis in {*mesh.shape} - {*mesh.manual_axes}
+    )
+
+
 def count(axis: str) -> int:
     """The number of devices along an axis of the current mesh."""
     devices = jax.sharding.get_abstract_mesh().shape.get(axis)

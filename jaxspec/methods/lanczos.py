@@ -14,7 +14,7 @@ from jaxspec.functions import SpectralFunction
 from jaxspec.methods.base import AbstractMethod, Key
 from jaxspec.methods.checks import as_key, domain_status, inspect
 from jaxspec.methods.estimate import Estimate
-from jaxspec.methods.exact.spectral import divided_differences
+from jaxspec.methods.exact.calculus import divided_differences
 from jaxspec.methods.status import combined
 from jaxspec.methods.tolerance import Tolerance, drawn
 from jaxspec.operators import AbstractOperator, Interval

@@ -15,6 +15,7 @@ from jax.typing import ArrayLike
 from jaxspec._jax import devices
 from jaxspec._jax.closures import Closure
 from jaxspec._jax.control_flow import is_traced
+from jaxspec._jax.memory import device_memory
 from jaxspec._jax.roots import with_flat_roots
 from jaxspec._jax.unrolling import unrolled
 from jaxspec.arrays import adjoint_matmul, floating, matmul
@@ -31,12 +32,18 @@ _SMALL_BYTES = 2**27
 _TILE = (PAIRS // 768, 768)
 
 
+def stored_bytes(memory: float | None = None) -> float:
+    """The largest matrix to store, leaving room for its preconditioner and its gradient."""
+    return min(_STORED_BYTES, (device_memory() if memory is None else memory) / 3)
+
+
 class Kernel(AbstractDense):
     """The matrix a_ij = k(x[i], x2[j]), for a scalar function k. `x2` defaults to `x`.
 
     Gradients reach the points and whatever `k` closes over. With `store` the verbs evaluate the
     matrix once, and without it every product evaluates it in tiles, in O(n) memory. The default
-    stores up to 6 GiB. If `x` is sharded, so are the rows.
+    stores up to 6 GiB, or a third of the device's memory.
+    If `x` is sharded, so are the rows.
 
     Args:
         k: a function of two points.
@@ -84,7 +91,7 @@ class Kernel(AbstractDense):
         self.function = Closure(
             entry, *(jax.ShapeDtypeStruct(p.shape[1:], p.dtype) for p in points)
         )
-        self.store = self._bytes <= _STORED_BYTES if store is None else bool(store)
+        self.store = self._bytes <= stored_bytes() if store is None else bool(store)
         self.axis = devices.row_axis(self.x)
         if self.x.dtype == self._right.dtype and (flat := with_flat_roots(self.function)):
             # A flat root is right for the parameters, but hides a kink or curvature in the points.

@@ -14,8 +14,8 @@ from jaxspec._jax.control_flow import is_traced
 from jaxspec._jax.derivatives import constant
 from jaxspec._jax.devices import compiled
 from jaxspec.functions import SpectralFunction, as_function
+from jaxspec.methods.auto import Auto
 from jaxspec.methods.base import AbstractMethod, Key
-from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.checks import as_key, as_square
 from jaxspec.methods.estimate import Estimate
 from jaxspec.methods.status import Status, combined, first_failure, poisoned, raising
@@ -23,7 +23,7 @@ from jaxspec.methods.tolerance import Tolerance
 from jaxspec.operators.base import AbstractOperator
 from jaxspec.probes import positive_integer
 
-DEFAULT_METHOD = Chebyshev()
+DEFAULT_METHOD = Auto()
 
 
 def method_and_key(method: AbstractMethod, key: Key) -> tuple[AbstractMethod, Key]:

@@ -54,7 +54,7 @@ def test_a_cached_kernel_has_a_symmetric_derivative(monkeypatch):
 
     def form(metric):
         K = Kernel(lambda a, b: a @ metric @ b, X[:, :2]).shift(1)
-        return V[:, 0] @ js.solve(K, V[:, 1])
+        return V[:, 0] @ js.solve(K, V[:, 1], method=js.Chebyshev())
 
     def expected(metric):
         K = X[:, :2] @ (metric + metric.T) @ X[:, :2].T / 2 + np.eye(11)
@@ -101,7 +101,9 @@ def test_a_cached_kernel_gives_the_density_and_the_gradient_of_a_dense_one(monke
     def draw(form):
         def density(lengths):
             K = form(Kernel(lambda a, b: jnp.exp(-jnp.sum(((a - b) / lengths) ** 2)), x))
-            return js.gaussian_logpdf(x[:, 0], covariance=K.shift(0.1), key=jax.random.key(0))
+            return js.gaussian_logpdf(
+                x[:, 0], covariance=K.shift(0.1), key=jax.random.key(0), method=js.Chebyshev()
+            )
 
         return np.append(*jax.jit(jax.value_and_grad(density))(LENGTHS[:3]))
 

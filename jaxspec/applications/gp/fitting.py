@@ -20,6 +20,7 @@ from jaxspec.applications.gp.layouts import Scattered
 from jaxspec.applications.gp.model import Model, as_model
 from jaxspec.applications.gp.objective import Failure, Point
 from jaxspec.applications.gp.posterior import Posterior, as_given
+from jaxspec.methods.auto import Auto
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.probes import positive_integer
@@ -47,6 +48,7 @@ def fit(
     mean: float | None = None,
     trend: ArrayLike | None = None,
     guess: bool = True,
+    memory: float | None = None,
     method: AbstractMethod | None = None,
 ) -> Posterior:
     """The posterior under the kernel parameters and the noise that make y most likely.
@@ -56,11 +58,11 @@ def fit(
 
     Args:
         kernel: The form of the kernel, and a starting point. See `log_likelihood` for `x`, `y`,
-            `key`, `grid`, `mean` and `trend`.
+            `key`, `grid`, `mean`, `trend` and `memory`.
         noise: A starting noise variance; or a known variance for each point, which is not fitted.
         steps: The most steps to take.
         guess: Whether to start from values read off the data, if they fit better than those given.
-        method: The default is `Chebyshev`, with from 64 probes for small data to 4 for large grids.
+        method: The default is `Auto`, whose estimator has from 64 probes to 4 for large grids.
 
     Returns:
         The posterior, whose `kernel` and `noise` are those found.
@@ -74,7 +76,7 @@ def fit(
     """
     if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((kernel, x, y, key))):
         raise TypeError("`fit` cannot be traced. Under jit, use `minimize` on `log_likelihood`.")
-    model, _ = as_model(kernel, x, y, 1.0 if noise is None else noise, grid, mean, trend)
+    model, _ = as_model(kernel, x, y, 1.0 if noise is None else noise, grid, mean, trend, memory)
     steps, size = positive_integer(steps, "steps"), len(model.residuals)
     count = objective.count(model)
     if count > MAX_PARAMETERS:
@@ -116,7 +118,7 @@ def _pilot(starts: list[Model], method: AbstractMethod | None, key: Any, steps: 
     whole, size = starts[0], len(starts[0].residuals)
     rows = np.random.default_rng(0).permutation(size)[: size // 5]
     data: dict[str, Any] = {
-        "layout": Scattered(whole.layout.points[rows]),
+        "layout": Scattered(whole.layout.points[rows], memory=whole.layout.memory),
         "residuals": whole.residuals[rows],
     }
     data["variances"] = None if whole.variances is None else whole.variances[rows]
@@ -144,7 +146,8 @@ def _descend(
     """
     size = len(starts[0].residuals)
     probes = starts[0].layout.probes
-    method, key = method_and_key(given or Chebyshev(probes, max_degree=4096), key)
+    default = Auto(Chebyshev(probes, max_degree=4096), starts[0].layout.memory)
+    method, key = method_and_key(given or default, key)
     model, point, reserve = _best_start(starts, method, key, reserve)
 
     # Noise in the gradient costs about 1 / (2 · probes) nats for each parameter by itself.

@@ -18,6 +18,7 @@ from jaxspec.applications.gp.interpolation import Interpolation, cubic_weights, 
 from jaxspec.applications.gp.kernels import AbstractKernel
 from jaxspec.arrays import matmul
 from jaxspec.operators import AbstractOperator, Preconditioner, tiles
+from jaxspec.operators.kernel import stored_bytes
 from jaxspec.preconditioners.neighbors import earlier_neighbors, whitened_by_neighbors
 
 type Order = np.ndarray | slice
@@ -34,6 +35,8 @@ class AbstractLayout(eqx.Module):
     """Points of shape (n, d), in the order of the operator's rows."""
 
     points: Array
+    memory: float | None = eqx.field(static=True, default=None, kw_only=True)
+    """The bytes that a stored matrix or its factor may take, if the caller has set a limit."""
 
     @abc.abstractmethod
     def signal(self, kernel: AbstractKernel) -> AbstractOperator:
@@ -90,7 +93,8 @@ class Scattered(AbstractLayout):
         return float(np.clip(len(self.points) / 1000, 1, 4)) ** 0.5
 
     def signal(self, kernel: AbstractKernel) -> AbstractOperator:
-        return operators.Kernel(kernel, self.points)
+        size = len(self.points) ** 2 * self.points.dtype.itemsize
+        return operators.Kernel(kernel, self.points, store=size <= stored_bytes(self.memory))
 
     def sensitivities(self, kernel_at: Callable[[Array], Any], at: Array, vector: Array) -> Array:
         # The gradient of each entry takes one pass over K, and forward mode one a parameter.

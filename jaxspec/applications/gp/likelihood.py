@@ -11,7 +11,7 @@ from jaxspec.applications.gp import inputs
 from jaxspec.applications.gp.model import Model, as_model
 from jaxspec.methods.base import AbstractMethod
 from jaxspec.operators import AbstractOperator, Diagonal, Submatrix
-from jaxspec.verbs.calling import DEFAULT_METHOD, delivered, method_and_key
+from jaxspec.verbs.calling import delivered, method_and_key
 from jaxspec.verbs.gaussian import from_covariance
 
 
@@ -25,7 +25,8 @@ def log_likelihood(
     grid: ArrayLike | None = None,
     mean: ArrayLike | None = None,
     trend: ArrayLike | None = None,
-    method: AbstractMethod = DEFAULT_METHOD,
+    memory: float | None = None,
+    method: AbstractMethod | None = None,
     throw: bool = True,
 ) -> Array:
     """An unbiased estimate of log N(y; mean, K + noise · I), with unbiased gradients.
@@ -42,7 +43,9 @@ def log_likelihood(
             standard deviation.
         trend: Covariates of shape (n,) or (n, p). The mean gains the linear trend in them that is
             most likely, with an intercept unless `mean` is given.
-        method: How the determinant and the solve are computed.
+        memory: The bytes that storing or factoring K may take. Beyond them, each product computes
+            K in tiles. The default stays well within the device's memory.
+        method: How the determinant and the solve are computed. The default is `Auto`.
         throw: Whether a refusal raises. Otherwise the result is NaN.
 
     Returns:
@@ -54,8 +57,8 @@ def log_likelihood(
         >>> print(f"{value:.3f}")
         -2.388
     """
-    model, _ = as_model(kernel, x, y, noise, grid, mean, trend)
-    value, status = _log_likelihood(model.detrended(), *method_and_key(method, key))
+    model, _ = as_model(kernel, x, y, noise, grid, mean, trend, memory)
+    value, status = _log_likelihood(model.detrended(), *method_and_key(method or model.method, key))
     return delivered(model.undistorted(value, throw), status, throw)
 
 

@@ -1,5 +1,6 @@
 """A prior with its data. All that depends on the data is an array, so a checkpoint holds it."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -16,6 +17,7 @@ from jaxspec.applications.gp.kernels import AbstractKernel, as_kernel, positive
 from jaxspec.applications.gp.layouts import AbstractLayout, Order, as_layout
 from jaxspec.applications.gp.trend import Trend, as_trend
 from jaxspec.arrays import matmul
+from jaxspec.methods.auto import Auto
 from jaxspec.operators import AbstractOperator, Diagonal, Preconditioned
 from jaxspec.verbs.products import solve
 
@@ -47,6 +49,11 @@ class Model(NamedTuple):
     """The noise of each point, if it is known."""
     trend: Trend | None
 
+    @property
+    def method(self) -> Auto:
+        """The default method, within the memory limit."""
+        return Auto(memory=self.layout.memory)
+
     def noisy(self, signal: AbstractOperator) -> AbstractOperator:
         """K plus the covariance of the noise."""
         if self.variances is None:
@@ -67,7 +74,9 @@ class Model(NamedTuple):
 
     def information(self, trend: Trend) -> tuple[Array, Array]:
         """C⁻¹H, and the precision HᵀC⁻¹H of the trend's coefficients."""
-        solved = solve(self.covariance(jax.random.key(0)), trend.basis, throw=False)
+        solved = solve(
+            self.covariance(jax.random.key(0)), trend.basis, method=self.method, throw=False
+        )
         return solved, matmul(trend.basis.T, solved)
 
     def undistorted(self, value: Array, throw: bool = True) -> Array:
@@ -77,7 +86,14 @@ class Model(NamedTuple):
 
 
 def as_model(
-    kernel: Any, x: Any, y: Any, noise: Any, grid: Any, mean: Any, trend: Any = None
+    kernel: Any,
+    x: Any,
+    y: Any,
+    noise: Any,
+    grid: Any,
+    mean: Any,
+    trend: Any = None,
+    memory: float | None = None,
 ) -> tuple[Model, Order]:
     """The checked model, and the order in which it takes the unmasked rows."""
     kernel, points = as_kernel(kernel), inputs.as_points(x)
@@ -97,6 +113,7 @@ def as_model(
         origin = coordinates.corner(points, dtype)
     centered, rounding = coordinates.relative(points, origin)
     layout, order = as_layout(kernel, points, jnp.asarray(centered, dtype), grid)
+    layout = dataclasses.replace(layout, memory=Auto(memory=memory).memory)
     residuals, fitted = jnp.asarray((targets - offset)[order], dtype), None
     if trend is not None:
         fitted, residuals = as_trend(covariates[order], residuals, has_intercept=mean is None)

@@ -155,6 +155,7 @@ def condition(
     grid: ArrayLike | None = None,
     mean: ArrayLike | None = None,
     trend: ArrayLike | None = None,
+    memory: float | None = None,
 ) -> Posterior:
     """The posterior for this kernel and noise, from one solve with K + noise · I.
 
@@ -169,7 +170,7 @@ def condition(
         >>> print(f"{gp.condition(gp.RBF(), [0, 3], [1, 0], 0.1).mean(0)[0]:.3f}")
         0.909
     """
-    model, _ = as_model(kernel, x, y, noise, grid, mean, trend)
+    model, _ = as_model(kernel, x, y, noise, grid, mean, trend, memory)
     model = model.detrended()
     weights = _checked(model.undistorted(_weights(model)))
     return Posterior(model, weights, as_given(noise, model), None)
@@ -192,7 +193,7 @@ def _checked(result: Array) -> Array:
 
 def _solver(model: Model) -> tuple[AbstractOperator, Callable[[Array], Array]]:
     covariance = model.covariance(jax.random.key(0))
-    return covariance, lambda block: solve(covariance, block, throw=False)
+    return covariance, lambda block: solve(covariance, block, method=model.method, throw=False)
 
 
 @compiled

@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from jaxspec import optim
 from jaxspec._jax.memory import require_memory
 from jaxspec.applications.selection.exchange import Subset, explained, volume
+from jaxspec.methods.auto import Auto
 from jaxspec.methods.chebyshev import Chebyshev
 from jaxspec.methods.checks import as_key, as_square, inspect
 from jaxspec.methods.status import raising
@@ -187,7 +188,7 @@ class _Variance(eqx.Module):
 
     def __call__(self, weights: Array, key: Array) -> Array:
         posterior = self.prior + Gram(self.readings, weights.astype(self.noise.dtype) / self.noise)
-        return trace_inverse(posterior, key=key, method=Chebyshev(deflate=0), throw=False)
+        return trace_inverse(posterior, key=key, method=Auto(Chebyshev(deflate=0)), throw=False)
 
 
 def _relax(loss: Callable, count: int, k: int, key: Array, steps: int) -> np.ndarray:
