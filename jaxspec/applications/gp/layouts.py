@@ -14,6 +14,7 @@ from jax.core import Tracer
 from jax.flatten_util import ravel_pytree
 
 from jaxspec import operators
+from jaxspec._jax.closures import Closure
 from jaxspec.applications.gp.interpolation import Interpolation, cubic_weights, stencil
 from jaxspec.applications.gp.kernels import AbstractKernel
 from jaxspec.arrays import matmul
@@ -99,9 +100,13 @@ class Scattered(AbstractLayout):
     def sensitivities(self, kernel_at: Callable[[Array], Any], at: Array, vector: Array) -> Array:
         # The gradient of each entry takes one pass over K, and forward mode one a parameter.
         kernel, cols, size = kernel_at(at), self.points.T, len(vector)
+        leaves, rest = eqx.partition(kernel, eqx.is_inexact_array)
+
+        def gradient(left: Array, right: Array) -> Any:
+            return jax.grad(lambda leaves: eqx.combine(leaves, rest)(left, right))(leaves)
 
         def strip(rows: Array) -> Array:
-            slopes = jax.tree.leaves(tiles.gradients(kernel, eqx.is_inexact_array, rows, cols))
+            slopes = jax.tree.leaves(tiles.tile(Closure(gradient, rows[0], rows[0]), rows, cols))
             sums = (matmul(each, vector).reshape(-1, len(rows)) for each in slopes)
             return jnp.vstack([jnp.zeros((0, len(rows)), vector.dtype), *sums]).T
 
