@@ -198,6 +198,7 @@ def max_entropy(
     else:
         family = _Matrices([_observable(each, means.dtype) for each in observables])
     method, key = method_and_key(method, key)
+    key = jax.random.key(0) if key is None else key
     schedule = optax.cosine_decay_schedule(0.1, max(steps, 1))
     optimizer = optimizer or optax.adam(schedule, b1=0.9, b2=0.95)
     sizes = family.sizes().astype(means.dtype)

@@ -60,10 +60,11 @@ class Model(NamedTuple):
             return signal.shift(self.noise)
         return signal + Diagonal(self.variances)
 
-    def covariance(self, key: Array) -> AbstractOperator:
+    def covariance(self, key: Array | None) -> AbstractOperator:
         """K + noise · I, with its preconditioner."""
         # Without the barrier, XLA spends long folding the data that a jitted caller closes over.
         layout = jax.lax.optimization_barrier(self.layout)
+        key = jax.random.key(0) if key is None else key
         fixed = constant((self.kernel, self.noise))
         preconditioner = layout.preconditioner(*fixed, jax.random.fold_in(key, 4))
         return Preconditioned(self.noisy(layout.signal(self.kernel)), preconditioner)
