@@ -10,6 +10,7 @@ import scipy.sparse
 from matrices import KEY, grid_laplacian, with_spectrum
 
 import jaxspec as js
+from jaxspec.applications import gp
 from jaxspec.operators import Diagonal, Gram, Kronecker, Matvec
 
 LOG = js.functions.log
@@ -98,3 +99,15 @@ def test_every_verb_answers_a_small_matrix_without_a_key():
     ]
     for found, expected in pairs:
         np.testing.assert_allclose(found, expected, rtol=1e-12)
+
+
+def test_a_gaussian_process_keeps_to_its_memory_limit():
+    x = np.linspace(0, 10, 3000)
+
+    def holds_the_matrix(memory):
+        def value(noise):
+            return gp.log_likelihood(gp.RBF(), x, np.sin(x), noise, key=KEY, memory=memory)
+
+        return "[3000,3000]" in str(jax.make_jaxpr(value)(0.1))
+
+    assert holds_the_matrix(None) and not holds_the_matrix(2**24)

@@ -131,3 +131,12 @@ def test_a_form_that_round_off_would_swamp_is_refused():
     np.testing.assert_allclose(js.quadratic_form(jnp.exp, ramp, middle, method=EXACT), 2.419, 2e-4)
     with pytest.raises(js.Refusal, match="float64"):
         js.quadratic_form(jnp.exp, ramp.astype("float32"), middle.astype("float32"), method=EXACT)
+
+
+def test_a_solve_is_refused_when_its_error_passes_one_percent():
+    b = np.random.default_rng(0).normal(size=300).astype(np.float32)
+    good, bad = (rbf(300, noise).astype(np.float32) for noise in (1e-2, 1e-4))
+    truth = np.linalg.solve(good.astype(float), b)
+    assert np.linalg.norm(js.solve(good, b, method=EXACT) - truth) < 1e-3 * np.linalg.norm(truth)
+    with pytest.raises(js.Refusal, match="float64"):
+        js.solve(bad, b, method=EXACT)
