@@ -58,10 +58,10 @@ def report(path: str, function: str, rtol: float | None, key: Array) -> None:
 def describe(result: js.Estimate) -> str:
     """The value with its error bar and its cost, in ASCII."""
     lower, upper = result.interval()
-    return (
-        f"{result.value:.10g} +/- {result.stderr:.2g} (95% interval {lower:.10g} to {upper:.10g}; "
-        f"{result.probes} probes, degree {result.degree})"
-    )
+    cost = f"{result.probes} probes, degree {result.degree}" if result.probes else result.method
+    digits = ".10g" if result.probes else ".17g"
+    interval = f"95% interval {lower:{digits}} to {upper:{digits}}"
+    return f"{result.value:{digits}} +/- {result.stderr:.2g} ({interval}; {cost})"
 
 
 def demonstrate(key: Array, side: int = 40, target: float = 0.17) -> None:

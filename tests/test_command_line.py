@@ -69,4 +69,4 @@ def test_real_matrices(tmp_path, capsys, name, exact):
     scipy.io.mmwrite(tmp_path / "matrix.mtx", datasets.matrix(name))
     main([str(tmp_path / "matrix.mtx")])
     value, stderr, _ = printed_estimate(capsys)
-    assert abs(value - exact) < 4 * stderr
+    assert abs(value - exact) < 4 * stderr + 5e-7  # The references have six decimals.

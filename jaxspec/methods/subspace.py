@@ -67,7 +67,7 @@ class Subspace(AbstractMethod):
         if diagonal is None:
             raise ValueError(
                 f"Subspace needs the trace, and {A!r} does not know its diagonal. Pass an "
-                "array, or use the default method, Chebyshev."
+                "array, or leave `method` out."
             )
         inspection = inspect(constant(A), jax.random.fold_in(key, 0))
         basis = _top_subspace(constant(self), constant(A), jax.random.fold_in(key, 1))

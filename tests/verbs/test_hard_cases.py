@@ -232,8 +232,8 @@ def test_mistakes_in_the_call_say_what_to_pass():
         (lambda: js.Chebyshev(degree=30), "Adapted"),
         (lambda: js.Chebyshev(probes=0), "probes"),
         (
-            lambda: estimator.logdet(js.operators.Diagonal(np.ones(30_000)), method=js.Exact()),
-            "at most",
+            lambda: estimator.logdet(js.operators.Toeplitz(np.ones(10**6)), method=js.Exact()),
+            "too large for Exact",
         ),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
