@@ -29,6 +29,11 @@ class RoundOff(NamedTuple):
     inverse: Array
     """The relative error in A⁻¹: ε ‖B⁻¹‖."""
 
+    @property
+    def relative(self) -> Array:
+        """A bound on the relative error of a form in A⁻¹, which reaches 2.5 times `inverse`."""
+        return 3 * self.inverse + jnp.finfo(self.inverse.dtype).eps
+
     def status(self, size: Array) -> Any:
         """Whether the dtype can hold a log determinant whose terms add up to `size`."""
         holds = (SLACK * self.inverse <= 1) & (self.logdet <= LOGDET_TOLERANCE * size)

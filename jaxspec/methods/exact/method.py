@@ -59,13 +59,13 @@ class Exact(AbstractMethod):
         found = self._build(questions.trace(f), A)
         if f.congruence is None:
             return found.estimate(f)
-        epsilon, (logdet, relative) = jnp.finfo(A.dtype).eps, found.round_off
         if f.congruence is Congruence.SANDWICH:
             value = found.inverse_trace()
-            return _definite(value, found.status, floor=(relative + epsilon) * constant(value))
+            return _definite(value, found.status, floor=found.round_off.relative * constant(value))
         value = found.logdet()
         size = abs(constant(value)) + A.shape[0]
-        return _definite(value, found.status, floor=logdet + epsilon * size, magnitude=size)
+        floor = found.round_off.logdet + jnp.finfo(A.dtype).eps * size
+        return _definite(value, found.status, floor=floor, magnitude=size)
 
     @compiled
     def singular_sum(
@@ -130,7 +130,7 @@ class Exact(AbstractMethod):
             # largest. That is known only if it was asked for.
             sizes = abs(constant(values))
             sizes = jnp.full_like(sizes, sizes.max()) if places else sizes
-            floor = (found.round_off.inverse + jnp.finfo(A.dtype).eps) * sizes
+            floor = found.round_off.relative * sizes
             return _definite(values, found.status, floor=floor, magnitude=sizes)
         hull, status, singular = found.hull(), found.check(f), found.is_singular(f)
         f = f.below(hull.upper)
@@ -171,7 +171,7 @@ class Exact(AbstractMethod):
             # A step of refinement would be all round-off, so its size is that of the error.
             solution = found.solve(block)
             step = found.solve(block - A.matmat(solution))
-            return solution, (_relative(step, solution), found.round_off.inverse), found.status
+            return solution, (_relative(step, solution), found.round_off.relative), found.status
         status, f = _differentiable(found, f, A), f.below(found.hull().upper)
         return found.product(f, block), found.product_errors(f, block), status
 
