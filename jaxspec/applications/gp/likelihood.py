@@ -63,7 +63,7 @@ def log_likelihood(
 
 
 @compiled
-def _log_likelihood(model: Model, method: AbstractMethod, key: Array) -> tuple[Array, Any]:
+def _log_likelihood(model: Model, method: AbstractMethod, key: Array | None) -> tuple[Array, Any]:
     return from_covariance(method, model.covariance(key), model.residuals, key)
 
 
