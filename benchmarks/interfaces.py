@@ -17,11 +17,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from jaxspec.methods.chebyshev.recurrence import Mapped, sweep
 
 import jaxspec as js
 from benchmarks.harness import print_machine, print_table, timed, warm_seconds
 from jaxspec._jax import sparse_product as product
+from jaxspec.methods.chebyshev.recur import Mapped, sweep
 from jaxspec.operators import AbstractOperator, Interval
 
 KEY, BATCH, SIZES = jax.random.key(0), 2, (100, 10_000, 1_000_000)
@@ -110,7 +110,12 @@ def bare_seconds(rows: int, width: int) -> float:
     def recurrence(staged: AbstractOperator, block: jax.Array, steps: jax.Array) -> Any:
         mapped = Mapped.of(staged, Interval(jnp.float32(0), jnp.float32(7)))
         return sweep(
-            mapped, block, lambda _, j, w, new: (None, new[0, 0]), lambda _, j: j < steps, None
+            mapped,
+            block,
+            lambda _, j, w, new: (None, new[0, 0]),
+            lambda x, j: (x, j < steps),
+            None,
+            steps > 0,
         )
 
     staged = jax.jit(lambda a: a.symmetrized().staged())(field(rows))
