@@ -25,7 +25,15 @@ MOST_DEGREE = 2**22
 
 
 class AbstractLaw(eqx.Module):
-    """A distribution over degrees."""
+    """A distribution over degrees.
+
+    Example:
+        >>> class Harmonic(js.degree.AbstractLaw):
+        ...     def survival(self, magnitudes, rho):
+        ...         return 1 / (1 + np.arange(len(magnitudes)))
+        >>> js.Chebyshev(degree=Harmonic()).degree
+        Harmonic()
+    """
 
     @abc.abstractmethod
     def survival(self, magnitudes: Array, rho: Array) -> Array:
@@ -38,7 +46,12 @@ class AbstractLaw(eqx.Module):
 
 
 class Fixed(AbstractLaw):
-    """Always `degree`. This estimates the trace of a polynomial, so it is biased."""
+    """Always `degree`. This estimates the trace of a polynomial, so it is biased.
+
+    Example:
+        >>> print(js.degree.Fixed(2).survival(np.ones(4), 2.0))
+        [1. 1. 1. 0.]
+    """
 
     degree: int = eqx.field(static=True)
 
@@ -68,6 +81,10 @@ class Optimal(_WithMean):
     """The paper's law: the least variance at this mean, for coefficients that fall as ρ^−j.
 
     With k = min(mean, ⌊ρ/(ρ − 1)⌋) and K = mean − k, S_j = k (ρ − 1) ρ^−(j − K) for j > K.
+
+    Example:
+        >>> print(js.degree.Optimal(2).survival(np.ones(4), 2.0).round(3))
+        [1.   1.   0.5  0.25]
     """
 
     def survival(self, magnitudes: Array, rho: Array) -> Array:
@@ -81,6 +98,10 @@ class Adapted(_WithMean):
 
     Where |b_j| does not decrease, b_j² gives way to its isotonic regression. A series that ends
     before `mean` is summed in full.
+
+    Example:
+        >>> print(js.degree.Adapted(2).survival(np.array([9.0, 8, 3, 1]), 2.0).round(3))
+        [1.   1.   0.75 0.25]
     """
 
     def survival(self, magnitudes: Array, rho: Array) -> Array:
@@ -103,6 +124,10 @@ class Custom(AbstractLaw):
 
     A vector is zero past its end, which biases the estimate if the series goes on. For a Poisson
     law, pass `lambda j: scipy.stats.poisson.sf(j - 1, mean)`.
+
+    Example:
+        >>> print(js.degree.Custom([1, 1, 0.5]).survival(np.ones(4), 2.0))
+        [1.  1.  0.5 0. ]
     """
 
     table: Array | None

@@ -1,4 +1,10 @@
-"""The function f of a spectral sum tr f(A), and where it is defined."""
+"""The function f of a spectral sum tr f(A), and where it is defined.
+
+Example:
+    >>> from jaxspec.functions import exp, inverse, log, xlogx
+    >>> [round(float(f(2.0)), 3) for f in (exp, inverse, log, xlogx)]
+    [7.389, 0.5, 0.693, 1.386]
+"""
 
 import enum
 import math
@@ -34,6 +40,11 @@ class SpectralFunction(eqx.Module):
 
     An end of the domain belongs to it if the function is finite there. A plain callable needs no
     wrapping unless it has a singularity away from 0: one at 0 is found by evaluating it.
+
+    Example:
+        >>> f = js.functions.SpectralFunction(jnp.log1p, domain=(-1, None))
+        >>> print(f"{js.spectral_sum(f, 2 * np.eye(3)):.3f}")
+        3.296
     """
 
     fn: Callable[[Array], Array]
@@ -187,7 +198,12 @@ relative_exp: SpectralFunction = _RelativeExp(jnp.exp)
 
 
 def power(p: ArrayLike) -> SpectralFunction:
-    """xᵖ, differentiable in p: for x ≥ 0, or for any x if p is a whole Python number ≥ 0."""
+    """xᵖ, differentiable in p: for x ≥ 0, or for any x if p is a whole Python number ≥ 0.
+
+    Example:
+        >>> print(js.functions.power(0.5)(4.0))
+        2.0
+    """
     if np.ndim(p) != 0:
         raise ValueError(f"The power is a scalar, not shape {np.shape(p)}. Use jax.vmap for many.")
     if isinstance(p, int | float | np.number) and float(p).is_integer() and float(p) >= -1:

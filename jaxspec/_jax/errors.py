@@ -16,6 +16,13 @@ Refusal = jax.errors.JaxRuntimeError
 """What a verb raises when a precondition fails, eagerly and under `jit`.
 
 It is JAX's own run-time error, a `RuntimeError`, since a compiled program can raise no other.
+
+Example:
+    >>> try:
+    ...     js.logdet(-np.eye(3))
+    ... except js.Refusal as refusal:
+    ...     print(str(refusal)[:35])
+    The matrix is not positive definite
 """
 
 

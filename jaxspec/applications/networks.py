@@ -189,24 +189,36 @@ def edges_to_add(
         current = operator + _Edges.of(picked, k, operator)
         if pairs is not None and size > _POOL:
             priority = _screen(current, pairs, key)
-        pool = np.argsort(np.where(exhausted, np.inf, -priority), stable=True)[:_POOL]
-        units = jax.nn.one_hot(pool, size, dtype=operator.dtype, axis=0)
-        walks = np.asarray(apply(relative_exp, current, units, key=key).real)
-        free = np.asarray(_neighbors(current, units) == 0)
-        if pairs is not None:
-            free = free & (_matrix(pairs, np.ones(len(pairs)), size)[:, pool].toarray() > 0)
-        other, place = np.nonzero(free & (np.arange(size)[:, None] != pool))
-        exhausted[np.delete(pool, np.unique(place))] = True
-        wanted = min(share, k - len(picked))
-        # An edge within the pool is listed from both of its ends.
-        best = np.argsort(-walks[other, place], stable=True)[: 2 * wanted]
-        found = np.sort(np.stack([other[best], pool[place[best]]], axis=1), axis=1)
-        first = np.sort(np.unique(found, axis=0, return_index=True)[1])[:wanted]
-        picked = np.vstack([picked, found[first]])
-        # By Cauchy and Schwarz, exp(A)_jj ≥ exp(A)_ji² / exp(A)_ii: the pool follows the new edges.
-        own = walks[pool, np.arange(len(pool))]
-        priority = np.max(walks**2 / np.maximum(own, 1e-4 * abs(own).max() + 1e-30), axis=1)
+        priority, wanted = np.where(exhausted, -np.inf, priority), min(share, k - len(picked))
+        found, priority, full = _round(current, pairs, priority, wanted, key)
+        exhausted[full] = True
+        picked = np.vstack([picked, found])
     return [(nodes[i], nodes[j]) for i, j in picked.tolist()]
+
+
+def _round(
+    operator: AbstractOperator,
+    pairs: np.ndarray | None,
+    priority: np.ndarray,
+    wanted: int,
+    key: Array,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The best new edges from the top nodes, the next priorities, and the nodes with none left."""
+    size, pool = len(priority), np.argsort(-priority, stable=True)[:_POOL]
+    units = jax.nn.one_hot(pool, size, dtype=operator.dtype, axis=0)
+    walks = np.asarray(apply(relative_exp, operator, units, key=key).real)
+    free = np.asarray(_neighbors(operator, units) == 0)
+    if pairs is not None:
+        free = free & (_matrix(pairs, np.ones(len(pairs)), size)[:, pool].toarray() > 0)
+    other, place = np.nonzero(free & (np.arange(size)[:, None] != pool))
+    # An edge within the pool is listed from both of its ends.
+    best = np.argsort(-walks[other, place], stable=True)[: 2 * wanted]
+    found = np.sort(np.stack([other[best], pool[place[best]]], axis=1), axis=1)
+    first = np.sort(np.unique(found, axis=0, return_index=True)[1])[:wanted]
+    # By Cauchy and Schwarz, exp(A)_jj ≥ exp(A)_ji² / exp(A)_ii: the pool follows the new edges.
+    own = walks[pool, np.arange(len(pool))]
+    priority = np.max(walks**2 / np.maximum(own, 1e-4 * abs(own).max() + 1e-30), axis=1)
+    return found[first], priority, np.delete(pool, np.unique(place))
 
 
 class _Edges(AbstractOperator):

@@ -65,6 +65,11 @@ class Thermal(NamedTuple):
     """Properties of exp(−βH)/Z, each with the shape of `betas`, and their standard errors.
 
     The entropy is in nats. `expectations` has a last axis that runs over the observables.
+
+    Example:
+        >>> from jaxspec.applications import quantum
+        >>> print(f"{quantum.thermal(np.diag([1, -1]), 0.0).entropy:.3f}")
+        0.693
     """
 
     log_z: Array
@@ -104,12 +109,12 @@ def thermal(
 
     Example:
         >>> from jaxspec.applications import quantum
-        >>> print(f"{quantum.thermal(np.diag([1, -1]), 1.0, method=js.Exact()).energy:.3f}")
+        >>> print(f"{quantum.thermal(np.diag([1, -1]), 1.0).energy:.3f}")
         -0.762
     """
     hamiltonian = as_square(H)
     if not isinstance(betas, Tracer) and not (
-        np.size(betas) and np.all(np.isfinite(betas) & np.greater_equal(betas, 0))
+        np.size(betas) and np.all(np.isfinite(given := np.asarray(betas)) & (given >= 0))
     ):
         raise ValueError(f"`betas` holds one or more finite numbers ≥ 0, not {betas}.")
     betas = jnp.asarray(betas, hamiltonian.real_dtype)
@@ -127,6 +132,11 @@ class GibbsState(NamedTuple):
     """The state ρ = exp(−H)/Z, for H = `hamiltonian` = Σ_i `coefficients`[i] · O_i.
 
     `fit.losses` falls to the entropy of ρ, less χ²/2.
+
+    Example:
+        >>> from jaxspec.applications import quantum
+        >>> print(quantum.max_entropy(["Z"], [0.6]).to_dense().diagonal().round(2))
+        [0.8 0.2]
     """
 
     hamiltonian: AbstractOperator
@@ -178,7 +188,7 @@ def max_entropy(
 
     Example:
         >>> from jaxspec.applications import quantum
-        >>> state = quantum.max_entropy(["Z"], [0.6], method=js.Exact())
+        >>> state = quantum.max_entropy(["Z"], [0.6])
         >>> print(f"{state.coefficients[0]:.2f}")
         -0.69
     """

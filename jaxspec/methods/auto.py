@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxspec import functions
+from jaxspec._jax.control_flow import cond
 from jaxspec._jax.devices import is_spread
 from jaxspec._jax.memory import device_memory
 from jaxspec.functions import SpectralFunction, as_function
@@ -20,6 +21,7 @@ from jaxspec.methods.exact import Exact, questions
 from jaxspec.methods.exact.cost import Work, seconds
 from jaxspec.methods.exact.questions import Question
 from jaxspec.methods.measure import AbstractMeasure
+from jaxspec.methods.status import Status
 from jaxspec.methods.tolerance import Tolerance
 from jaxspec.operators.base import AbstractOperator
 
@@ -115,10 +117,13 @@ class Auto(AbstractMethod):
         return method.estimate_entries(f, A, places, key, tolerance)
 
     def log_diagonal_exp(self, A: AbstractOperator, key: Key) -> Answer:
-        # Eigenvectors lose the entries below ε² of the largest, which the estimator keeps.
-        question = questions.entries(functions.exp, None)
-        method = self._for(question, A, key) if key is None else self.estimator
-        return method.log_diagonal_exp(A, key)
+        method = self._for(questions.entries(functions.exp, None), A, key)
+        answer = method.log_diagonal_exp(A, key)
+        if key is None or method is self.estimator:
+            return answer
+        # The estimator works in logarithms, so it keeps entries that underflow beside the largest.
+        is_lost = answer[1] == Status.round_off
+        return cond(is_lost, lambda: self.estimator.log_diagonal_exp(A, key), lambda: answer)
 
     def enclosure(self, A: AbstractOperator, key: Key) -> Answer:
         return self._for(questions.EIGENVALUES, A, key).enclosure(A, key)

@@ -10,7 +10,13 @@ from jaxspec._jax.errors import checked
 
 
 class Status(eqx.Enumeration):
-    """The outcome of a verb. `Status[status]` is its message."""
+    """The outcome of a verb. `Status[status]` is its message.
+
+    Example:
+        >>> result = js.estimate(jnp.log, -np.eye(3))
+        >>> print(result.status == js.Status.not_positive, js.Status[result.status][:35])
+        True The matrix is not positive definite
+    """
 
     ok = "ok"
     not_finite = (

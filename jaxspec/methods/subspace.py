@@ -42,6 +42,11 @@ class Subspace(AbstractMethod):
     Args:
         rank: The dimension of the subspace.
         iterations: Steps of subspace iteration in each call, from a random or a prepared start.
+
+    Example:
+        >>> A = np.diag([100.0, 1.0, 1.0])
+        >>> print(f"{js.logdet(A, key=key, method=js.Subspace(1)):.2f}")
+        4.61
     """
 
     rank: int = eqx.field(static=True)

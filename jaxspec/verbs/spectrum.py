@@ -34,6 +34,11 @@ class Spectrum(eqx.Module):
     With an observable O, each eigenvalue has the weight uᴴOu of its eigenvector, so that sums are
     tr O f(A). Results are differentiable in A, in O and in their own arguments. A function that
     the run does not resolve is refused, by an error or, if `throw` is false, by NaN.
+
+    Example:
+        >>> found = js.spectrum(np.diag([1.0, 2.0, 3.0]))
+        >>> print(f"{found.sum(jnp.square):.1f} {found.bounds.upper:.1f}")
+        14.0 3.0
     """
 
     measure: AbstractMeasure

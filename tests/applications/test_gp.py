@@ -114,7 +114,8 @@ def test_the_likelihood_and_its_gradient_are_unbiased():
         return scipy.stats.multivariate_normal.logpdf(y, cov=matrix)
 
     def estimate(theta, key):
-        return gp.log_likelihood(gp.Matern(1.5, *theta[:2]), x, y, theta[2], key=key, grid=1)
+        options = {"key": key, "grid": 1, "method": js.Chebyshev()}
+        return gp.log_likelihood(gp.Matern(1.5, *theta[:2]), x, y, theta[2], **options)
 
     theta, draw = np.array([4.0, 0.7, 0.02]), jax.jit(jax.value_and_grad(estimate))
     draws = np.array([np.append(*draw(theta, key)) for key in jax.random.split(KEY, 50)])
@@ -335,7 +336,7 @@ MISTAKES = {
     "too large": lambda: gp.fit(gp.RBF(), np.broadcast_to(1.0, 10**12), Y),
     "x has masked entries": lambda: gp.covariance(gp.RBF(), np.ma.masked_equal(X, 1), 0.1),
     "at least one point": lambda: gp.fit(gp.RBF(), [], [], key=KEY),
-    "pass one key": lambda: gp.log_likelihood(gp.RBF(), X, Y, 0.1),
+    "pass one key": lambda: gp.log_likelihood(gp.RBF(), X, Y, 0.1, key=0),
 }
 
 

@@ -66,7 +66,7 @@ def test_tables_and_two_by_two_arrays_are_read_as_meant():
         with pytest.raises((ValueError, TypeError), match=message):
             networks.adjacency(graph)
     with pytest.raises(ValueError, match="only 3 pairs"):
-        networks.edges_to_add(table, 10**12, key=KEY)
+        networks.edges_to_add(table, 10**9, key=KEY)
 
 
 def test_added_edges_beat_random_and_degree_based_ones():

@@ -50,7 +50,7 @@ def test_thermal_quantities_lie_within_their_errors():
     exact = np.hstack([np.log(weights.sum(axis=1)), shares @ values, entropy, shares @ own])
 
     def draw(key):
-        found = quantum.thermal(H, betas, key=key, observables=strings[:1])
+        found = quantum.thermal(H, betas, key=key, observables=strings[:1], method=js.Chebyshev())
         return np.hstack([np.ravel(x) for x in found]).reshape(2, -1)
 
     found, stderr = np.stack([draw(key) for key in jax.random.split(KEY, 40)], axis=1)

@@ -125,12 +125,49 @@ def test_the_default_answers_for_ill_conditioned_real_matrices(name):
     np.testing.assert_allclose(value, np.log(abs(pivots)).sum(), rtol=1e-8)
 
 
+def lollipop(head):
+    """The adjacency of a clique with a tail, 101 nodes in all."""
+    matrix = np.eye(101, k=1) + np.eye(101, k=-1)
+    matrix[:head, :head] = 1 - np.eye(head)
+    return np.float32(matrix)
+
+
+RAMP = np.float32(np.diag(np.arange(-50, 51)) + np.eye(101, k=1) + np.eye(101, k=-1))
+UNITS = np.eye(101, dtype=np.float32)
+
+
+def test_small_entries_of_the_exponential_are_right_in_float32():
+    @jax.jit
+    def answers(A, v):
+        form, slope = jax.value_and_grad(js.quadratic_form, 1)(jnp.exp, A, v)
+        return form, jnp.trace(slope), js.apply(jnp.exp, A, v), js.diagonal(jnp.exp, A)
+
+    for A, row, known in ((lollipop(30), 100, 1.5906), (RAMP, 50, 2.419)):
+        form, slope, image, diagonal = answers(A, UNITS[row])
+        # With entries that are all positive, the series has no cancellation.
+        expected = term = np.eye(101) * np.exp(-50)
+        for k in range(1, 300):
+            expected = expected + (term := term @ (A + 50 * UNITS) / k)
+        np.testing.assert_allclose([form, slope], known, rtol=2e-4)
+        np.testing.assert_allclose(diagonal, expected.diagonal(), rtol=1e-4)
+        np.testing.assert_allclose(image, expected[row], atol=1e-4 * expected[row].max())
+
+
 def test_a_form_that_round_off_would_swamp_is_refused():
-    ramp = np.diag(np.arange(-50.0, 51)) + np.eye(101, k=1) + np.eye(101, k=-1)
-    middle = np.eye(101)[50]
-    np.testing.assert_allclose(js.quadratic_form(jnp.exp, ramp, middle, method=EXACT), 2.419, 2e-4)
+    A = with_spectrum(np.linspace(0, 50, 101), np.float32)
     with pytest.raises(js.Refusal, match="float64"):
-        js.quadratic_form(jnp.exp, ramp.astype("float32"), middle.astype("float32"), method=EXACT)
+        js.quadratic_form(jnp.exp, A, np.linalg.eigh(A).eigenvectors[:, 0])
+
+
+def test_a_diagonal_near_a_zero_of_an_oscillating_function_is_refused():
+    def wave(x):
+        return jnp.cos(100 * x)
+
+    crest, zero = (with_spectrum(np.r_[np.full(100, x), 60], np.float32) for x in (np.pi, 3.1576))
+    values, vectors = np.linalg.eigh(crest.astype(float))
+    np.testing.assert_allclose(js.diagonal(wave, crest), vectors**2 @ np.cos(100 * values), 1e-3)
+    with pytest.raises(js.Refusal, match="float64"):
+        js.diagonal(wave, zero)
 
 
 def test_a_solve_is_refused_when_its_error_passes_one_percent():

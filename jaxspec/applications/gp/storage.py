@@ -43,7 +43,7 @@ def save(path: str | os.PathLike[str], posterior: Posterior) -> None:
 
 
 def load(path: str | os.PathLike[str], kernel: Any) -> Posterior:
-    """Read a posterior back. See `save` for an example.
+    """Read a posterior back.
 
     Args:
         path: A file that `save` wrote.
@@ -51,6 +51,14 @@ def load(path: str | os.PathLike[str], kernel: Any) -> Posterior:
 
     Returns:
         The posterior that was saved.
+
+    Example:
+        >>> import tempfile
+        >>> from jaxspec.applications import gp
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     gp.save(f"{folder}/gp.npz", gp.condition(gp.RBF(2.0), [0, 3], [1, 0], 0.1))
+        ...     print(gp.load(f"{folder}/gp.npz", gp.RBF()).kernel)
+        RBF(lengthscale=2, variance=1)
     """
     with np.load(path) as file:
         stored = dict(file)

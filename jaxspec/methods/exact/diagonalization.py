@@ -65,10 +65,11 @@ class AbstractEigenvalues(eqx.Module):
     def errors(self, f: SpectralFunction) -> tuple[Array, Array]:
         """The round-off in f at each eigenvalue, and the size of f near it, since f may cross 0."""
         inside = _Inside(constant(f), jnp.zeros((), self.values.dtype))
-        heights, moved, near = inside(
-            jnp.stack([self.values, self.values + self.movement, 0.99 * self.values])
-        )
-        sizes = jnp.fmax(abs(heights), jnp.where(jnp.isfinite(near), abs(near), 0))
+        points = self.values, self.values + self.movement, 0.99 * self.values, self.values / jnp.e
+        heights, moved, near, far = inside(jnp.stack(points))
+        # An f that oscillates is at full size 1% away, which says nothing of its size here.
+        near = jnp.fmin(abs(near), 0.01 * abs(far))
+        sizes = jnp.fmax(abs(heights), jnp.where(jnp.isfinite(near), near, 0))
         return abs(moved - heights) + _epsilon(heights) * abs(heights), sizes
 
     def _rounding(self) -> Array:
@@ -97,6 +98,10 @@ class AbstractDiagonalization(AbstractEigenvalues):
     def by_row(self, weights: Array) -> Array:
         """The diagonal of Q diag(weights) Qᴴ."""
 
+    def matrix(self) -> Array | None:
+        """A as an array, if it was formed."""
+        return None
+
     @property
     def leak(self) -> float:
         """The error in an entry of an eigenvector."""
@@ -115,7 +120,7 @@ class AbstractDiagonalization(AbstractEigenvalues):
         images, forms = norm(sizes * parts), jnp.sum(sizes * parts**2, axis=0)
         form_errors = jnp.sum(errors * parts**2, axis=0)
         form_errors += self.leak * norm(parts) * (2 * images + leak)
-        return (norm(errors * parts) + leak) / _units(images), form_errors / _units(forms)
+        return ratio(norm(errors * parts) + leak, images), ratio(form_errors, forms)
 
     def entry_errors(self, f: SpectralFunction, rows: Array, cols: Array) -> tuple[Array, Array]:
         """The errors of entries of f(A), and the size √(|f|(A)_ii |f|(A)_jj) that bounds each."""
@@ -196,6 +201,10 @@ class Eigenbasis(AbstractDiagonalization):
         )
         return squared[:, 0]
 
+    def matrix(self) -> Array | None:
+        first, *others = (factor.matrix for factor in self.factors)
+        return None if others else first + self.shift * jnp.eye(len(first), dtype=first.dtype)
+
 
 class SmallerSide(AbstractEigenvalues):
     """scale · UUᴴ + shift · I for a tall U: those of scale · UᴴU + shift · I, and the shift."""
@@ -247,6 +256,11 @@ class Diagonalized(AbstractFactorization):
 
     def inverse_entries(self, rows: Array, cols: Array) -> Array:
         return self.eigen.entries(self.solve, rows, cols)
+
+
+def ratio(errors: Array, sizes: Array) -> Array:
+    """Relative errors, as constants. They are huge where only the size underflows."""
+    return lax.stop_gradient(errors / jnp.maximum(sizes, jnp.finfo(sizes.dtype).tiny))
 
 
 def _eigh(matrix: Array) -> tuple[Eigh, Any]:

@@ -11,16 +11,18 @@ from jaxspec import functions
 from jaxspec._jax.derivatives import constant
 from jaxspec._jax.devices import compiled
 from jaxspec._jax.memory import device_memory
-from jaxspec.arrays import inner, normalized
+from jaxspec.arrays import inner, matmul, normalized
 from jaxspec.functions import Congruence, SpectralFunction
 from jaxspec.methods.base import AbstractMethod, Answer, Key, Places
 from jaxspec.methods.checks import SLACK
 from jaxspec.methods.estimate import Estimate
 from jaxspec.methods.exact import questions
 from jaxspec.methods.exact.calculus import is_differentiated
+from jaxspec.methods.exact.diagonalization import ratio
 from jaxspec.methods.exact.measure import Eigenvalues
 from jaxspec.methods.exact.questions import Question
 from jaxspec.methods.exact.singular import singular_sum
+from jaxspec.methods.exact.squaring import Reading, sharpened
 from jaxspec.methods.measure import AbstractMeasure
 from jaxspec.methods.status import Status, combined, first_failure
 from jaxspec.methods.tolerance import Tolerance
@@ -77,14 +79,14 @@ class Exact(AbstractMethod):
     def product(
         self, f: SpectralFunction, A: AbstractOperator, block: Array, key: Key, rtol: Array | None
     ) -> Answer:
-        images, (error, _), status = self._images(f, A, block)
+        images, error, status = self._images(f, A, block, for_forms=False)
         return images, _accurate(status, error, rtol)
 
     @compiled
     def forms(
         self, f: SpectralFunction, A: AbstractOperator, block: Array, key: Key, rtol: Array | None
     ) -> Answer:
-        images, (_, error), status = self._images(f, A, block)
+        images, error, status = self._images(f, A, block, for_forms=True)
         return inner(block, images), _accurate(status, error, rtol)
 
     @compiled
@@ -135,7 +137,16 @@ class Exact(AbstractMethod):
         hull, status, singular = found.hull(), found.check(f), found.is_singular(f)
         f = f.below(hull.upper)
         values = found.entries(functools.partial(found.product, f), rows, cols)
-        floor, sizes = found.entry_errors(f, rows, cols)
+
+        def reading(values: Array, floor: Array, sizes: Array) -> Reading:
+            return values, floor, sizes, ratio(floor, sizes)
+
+        def read(matrix: Array, errors: Array) -> Reading:
+            roots = jnp.sqrt(abs(lax.stop_gradient(matrix).diagonal()))
+            return reading(matrix[rows, cols], errors[rows, cols], roots[rows] * roots[cols])
+
+        first = reading(values, *found.entry_errors(f, rows, cols))
+        values, floor, sizes, _ = sharpened(found, f, first, read)
         values = values if places else values.real
         return Estimate.of(
             "exact", values, status, hull, floor=floor, magnitude=sizes, singular=singular
@@ -146,7 +157,7 @@ class Exact(AbstractMethod):
         result = self.estimate_entries(functions.relative_exp, A, None, key, None)
         lost = ~jnp.all(result.floor < _ACCURACY * result.value)
         status = combined(result.status, first_failure((lost, Status.round_off)))
-        return jnp.log(result.value) + result.bounds.upper, status
+        return jnp.log(jnp.where(lost, 1, result.value)) + result.bounds.upper, status
 
     @compiled
     def enclosure(self, A: AbstractOperator, key: Key) -> Answer:
@@ -164,16 +175,28 @@ class Exact(AbstractMethod):
     ) -> tuple[AbstractMeasure, ...]:
         return Eigenvalues.of(self._build(questions.MEASURE, A), observables)
 
-    def _images(self, f: SpectralFunction, A: AbstractOperator, block: Array) -> tuple:
-        """f(A)V, the relative errors of it and of its forms, and a status."""
+    def _images(
+        self, f: SpectralFunction, A: AbstractOperator, block: Array, for_forms: bool
+    ) -> tuple:
+        """f(A)V, the relative errors of it or of its forms, and a status."""
         found = self._build(questions.product(f, block), A)
         if f.congruence is Congruence.SANDWICH:
             # A step of refinement would be all round-off, so its size is that of the error.
             solution = found.solve(block)
             step = found.solve(block - A.matmat(solution))
-            return solution, (_relative(step, solution), found.round_off.relative), found.status
+            error = found.round_off.relative if for_forms else _relative(step, solution)
+            return solution, error, found.status
         status, f = _differentiable(found, f, A), f.below(found.hull().upper)
-        return found.product(f, block), found.product_errors(f, block), status
+
+        def read(matrix: Array, errors: Array) -> Reading:
+            images, sizes = matmul(matrix, block), abs(block)
+            errors = matmul(errors, sizes)
+            if for_forms:
+                return images, ratio(inner(sizes, errors), abs(inner(block, images)))
+            return images, _relative(errors, images)
+
+        first = found.product(f, block), found.product_errors(f, block)[for_forms]
+        return *sharpened(found, f, first, read), status
 
     def _build(self, question: Question, A: AbstractOperator) -> Any:
         memory = device_memory() if self.memory is None else self.memory
