@@ -49,7 +49,7 @@ class Fixed(AbstractLaw):
     """Always `degree`. This estimates the trace of a polynomial, so it is biased.
 
     Example:
-        >>> print(js.degree.Fixed(2).survival(np.ones(4), 2.0))
+        >>> print(js.degree.Fixed(2).survival(jnp.ones(4), 2.0))
         [1. 1. 1. 0.]
     """
 
@@ -83,7 +83,7 @@ class Optimal(_WithMean):
     With k = min(mean, ⌊ρ/(ρ − 1)⌋) and K = mean − k, S_j = k (ρ − 1) ρ^−(j − K) for j > K.
 
     Example:
-        >>> print(js.degree.Optimal(2).survival(np.ones(4), 2.0).round(3))
+        >>> print(js.degree.Optimal(2).survival(jnp.ones(4), 2.0))
         [1.   1.   0.5  0.25]
     """
 
@@ -100,7 +100,7 @@ class Adapted(_WithMean):
     before `mean` is summed in full.
 
     Example:
-        >>> print(js.degree.Adapted(2).survival(np.array([9.0, 8, 3, 1]), 2.0).round(3))
+        >>> print(np.asarray(js.degree.Adapted(2).survival(jnp.array([9.0, 8, 3, 1]), 2)).round(3))
         [1.   1.   0.75 0.25]
     """
 
@@ -126,7 +126,7 @@ class Custom(AbstractLaw):
     law, pass `lambda j: scipy.stats.poisson.sf(j - 1, mean)`.
 
     Example:
-        >>> print(js.degree.Custom([1, 1, 0.5]).survival(np.ones(4), 2.0))
+        >>> print(js.degree.Custom([1, 1, 0.5]).survival(jnp.ones(4), 2.0))
         [1.  1.  0.5 0. ]
     """
 

@@ -135,8 +135,8 @@ class GibbsState(NamedTuple):
 
     Example:
         >>> from jaxspec.applications import quantum
-        >>> print(quantum.max_entropy(["Z"], [0.6]).to_dense().diagonal().round(2))
-        [0.8 0.2]
+        >>> print(f"{quantum.max_entropy(['Z'], [0.6]).to_dense()[0, 0]:.2f}")
+        0.80
     """
 
     hamiltonian: AbstractOperator

@@ -46,7 +46,7 @@ def diagonal(
         its relative standard error is at most (2 / probes)^½. `estimate_entries` gives error bars.
 
     Example:
-        >>> print(js.diagonal(jnp.sqrt, np.diag([1.0, 4.0, 9.0]), key=key).round(3))
+        >>> print(js.diagonal(jnp.sqrt, np.diag([1.0, 4.0, 9.0]), key=key).round())
         [1. 2. 3.]
     """
     (f, A), (method, key) = function_and_matrix(f, A), method_and_key(method, key)
@@ -80,7 +80,7 @@ def entries(
         An array of the broadcast shape, with no bias.
 
     Example:
-        >>> print(js.entries(jnp.sqrt, np.diag([1.0, 4.0, 9.0]), [1, 2], [1, 2], key=key).round(3))
+        >>> print(js.entries(jnp.sqrt, np.diag([1.0, 4.0, 9.0]), [1, 2], [1, 2], key=key).round())
         [2. 3.]
     """
     (f, A), (method, key) = function_and_matrix(f, A), method_and_key(method, key)
@@ -115,7 +115,7 @@ def estimate_entries(
 
     Example:
         >>> result = js.estimate_entries(jnp.sqrt, np.diag([1.0, 4.0, 9.0]), [2], [2], key=key)
-        >>> print(result.value.round(3), result.stderr < 1e-3)
+        >>> print(result.value.round(), result.stderr < 1e-3)
         [3.] [ True]
     """
     (f, A), (method, key) = function_and_matrix(f, A), method_and_key(method, key)

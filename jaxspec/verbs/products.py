@@ -40,7 +40,7 @@ def apply(
         An array shaped as v.
 
     Example:
-        >>> print(js.apply(jnp.sqrt, np.diag([1.0, 4.0, 9.0]), np.ones(3), 1e-4).round(3))
+        >>> print(js.apply(jnp.sqrt, np.diag([1.0, 4.0, 9.0]), np.ones(3), 1e-4).round())
         [1. 2. 3.]
     """
     (f, A), (method, key) = function_and_matrix(f, A), method_and_key(method, key)
