@@ -13,6 +13,7 @@ SUITE = (
     "exact",
     "sweep",
     "speed",
+    "compilation",
     "efficiency",
     "interfaces",
     "sharding",

@@ -22,6 +22,7 @@ FUNCTIONS = {
     "exp": ("tr exp A", js.functions.exp),
     "xlogx": ("tr A log A", js.functions.xlogx),
 }
+METHODS = {"auto": js.Auto(), "exact": js.Exact(), "chebyshev": js.Chebyshev()}
 _FAILURES = OSError, EOFError, zlib.error, ValueError, OverflowError, MemoryError, js.Refusal
 
 
@@ -31,6 +32,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("file", nargs="?", metavar="FILE.mtx", help="a Hermitian matrix")
     parser.add_argument("--function", choices=FUNCTIONS, help="the f of tr f(A) (default: log)")
     parser.add_argument("--rtol", type=float, help="add probes until the 95%% half-width meets it")
+    parser.add_argument("--method", choices=METHODS, default="auto", help="(default: auto)")
     parser.add_argument("--seed", type=int, default=0, help="the random seed (default: 0)")
     options = parser.parse_args(arguments)
     if options.file is None and (options.function or options.rtol is not None):
@@ -40,15 +42,15 @@ def main(arguments: list[str] | None = None) -> None:
         if options.file is None:
             return demonstrate(key)
         try:
-            report(options.file, options.function or "log", options.rtol, key)
+            report(options.file, options.function or "log", options.rtol, options.method, key)
         except _FAILURES as error:
             sys.exit(f"jaxspec: {options.file}: {' '.join(str(error).split())}")
 
 
-def report(path: str, function: str, rtol: float | None, key: Array) -> None:
+def report(path: str, function: str, rtol: float | None, method: str, key: Array) -> None:
     """Print the estimate for one file."""
     label, f = FUNCTIONS[function]
-    result = js.estimate(f, matrix_market.read(path), key=key, rtol=rtol)
+    result = js.estimate(f, matrix_market.read(path), key=key, rtol=rtol, method=METHODS[method])
     if np.isfinite(result.value):
         print(f"{label} = {describe(result)}")
     if not result.ok:

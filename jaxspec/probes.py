@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxspec._jax.fusion import stored
+
 __all__ = ["Colored", "Rademacher"]
 
 # Fewer rows leave too few terms in each color for two repeats to estimate its variance.
@@ -108,7 +110,8 @@ class Colored(eqx.Module):
             return jax.random.bits(jax.random.fold_in(key, index), (rows,), jnp.uint32)
 
         if self.repeats <= 16:
-            bits = draw(jnp.int32(0))[:, None]
+            # XLA would otherwise draw the word again for each column.
+            bits = stored(jax.random.bits(key, (rows,), jnp.uint32))[:, None]
         else:
             words, where = jnp.unique(word, size=math.ceil(len(word) / 16) + 3, return_inverse=True)
             bits = jax.vmap(draw, out_axes=1)(words)[:, where]
@@ -165,10 +168,14 @@ class ProbeCount(eqx.Module):
 
 
 def independent(key: Array, count: int) -> list[Array]:
-    """`count` keys of the Philox generator, which XLA compiles to one kernel, not a dozen."""
+    """`count` keys of the Philox generator, which XLA compiles to one kernel, not a dozen.
+
+    Any two different keys of a counter-based generator give independent streams.
+    """
     words = jax.random.key_data(key)
     words = words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
-    return list(jax.random.split(jax.random.wrap_key_data(words, impl="philox4x32"), count))
+    masks = np.random.SeedSequence(0).generate_state(2 * count).reshape(count, 2)
+    return [jax.random.wrap_key_data(words ^ mask, impl="philox4x32") for mask in masks]
 
 
 def positive_integer(value: object, name: str, most: int = 2**31 - 1) -> int:

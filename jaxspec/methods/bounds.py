@@ -20,6 +20,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxspec._jax.control_flow import cond, while_loop
+from jaxspec._jax.fusion import stored
 from jaxspec._jax.staging import stage
 from jaxspec.arrays import inner
 from jaxspec.operators.base import AbstractOperator, Interval
@@ -31,7 +32,7 @@ _FIRST_STEPS = 8
 # A large dense product takes this many columns for about the time of one.
 _STARTS, _ROWS_FOR_STARTS = 8, 1000
 # Each end is bracketed by this many cuts into this many sections.
-_ROUNDS, _SECTIONS = 6, 32
+_ROUNDS, _FINE_ROUNDS, _SECTIONS = 6, 11, 32
 RESOLUTION = 16 / _SECTIONS**_ROUNDS
 """How finely the ends are located, relative to the largest eigenvalue."""
 NODES = 24
@@ -96,7 +97,7 @@ def _unsearched(dtype: np.dtype) -> Search:
 
 @stage
 def _start(shape: tuple[int, int], dtype: np.dtype, limit: int, key: Array) -> _Lanczos:
-    start = jax.random.normal(key, shape, dtype)
+    start = stored(jax.random.normal(key, shape, dtype))
     start *= lax.rsqrt(inner(start, start))[None, :]
     zeros = jnp.zeros((2, shape[1], limit), start.real.dtype)
     return _Lanczos(jnp.zeros_like(start), start, jnp.zeros((1, shape[1]), zeros.dtype), zeros)
@@ -138,14 +139,22 @@ def _judge(
 ) -> tuple[Array, Search]:
     """Whether to go on, and what the steps so far show."""
     _, width, limit = tridiagonals.shape
-    ends = scale * jax.vmap(_ends, (0, 0, None, None))(*tridiagonals, steps, needed).max(axis=0)
+    # Telling a singular matrix from an ill-conditioned one takes all the digits of float64.
+    rounds = jnp.where(abs(earlier.lower) < 1e-4 * earlier.upper, _FINE_ROUNDS, _ROUNDS)
+    rounds = rounds if scale.dtype == np.float64 else _ROUNDS
+    each = jax.vmap(_ends, (0, 0, None, None, None))(*tridiagonals, steps, needed, rounds)
+    ends = scale * each.max(axis=0)
+    # Breakdowns leave entries of ε² in place of zeros.
+    ends = jnp.where(abs(ends) < 8 * jnp.finfo(ends.dtype).eps ** 2 * scale, 0, ends)
     certified, hull = Interval(-ends[0], ends[1]), Interval(-ends[2], ends[3])
     first = scale * tridiagonals[:, 0, :NODES]
     found = Search(certified, hull, earlier, steps, steps * width, first)
     return ~enough(found) & (steps < limit) & jnp.isfinite(hull.upper), found
 
 
-def _ends(diagonal: Array, off_diagonal: Array, steps: Array, certain: Array) -> Array:
+def _ends(
+    diagonal: Array, off_diagonal: Array, steps: Array, certain: Array, rounds: Array | int
+) -> Array:
     """The certified upper ends for −A and A, and then their largest Ritz values.
 
     Each is the point past which a condition on p_j(t) holds, and all four are narrowed together.
@@ -174,7 +183,7 @@ def _ends(diagonal: Array, off_diagonal: Array, steps: Array, certain: Array) ->
         return low + width * misses, width
 
     size = jnp.max(abs(diagonal) + 2 * off_diagonal)
-    low, width = lax.fori_loop(0, _ROUNDS, narrow, (jnp.full((4, 1), -size), 4 * size))
+    low, width = lax.fori_loop(0, rounds, narrow, (jnp.full((4, 1), -size), 4 * size))
     return jnp.where(low < 2.9 * size, low + width * (needed > 0), jnp.inf)[:, 0]
 
 

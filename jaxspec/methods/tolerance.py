@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxspec._jax import derivatives
-from jaxspec._jax.control_flow import while_loop
+from jaxspec._jax.control_flow import is_traced, while_loop
 from jaxspec._jax.derivatives import constant
 from jaxspec._jax.staging import pipeline, stage
 from jaxspec.methods.estimate import Estimate, error_bar
@@ -54,9 +54,10 @@ def _until(draw: Draw, problem: tuple, key: Array, tolerance: Tolerance) -> tupl
 
 
 class _Pool(NamedTuple):
-    """The mean of `count` estimates, and the key of the next."""
+    """The mean of `count` estimates, their standard deviation, and the key of the next."""
 
     estimate: Estimate
+    deviation: Array
     count: Array
     key: Array
     unfinished: Array
@@ -66,14 +67,19 @@ def _forward(problem: tuple, draw: Draw, key: Array, tolerance: Tolerance) -> tu
     def add(pool: _Pool) -> _Pool:
         return _pooled(pool, drawn(draw, problem, pool.key, None), tolerance)
 
-    if derivatives.is_traced(problem, key):
+    if is_traced(problem, key):
         like = eqx.filter_eval_shape(drawn, draw, problem, key, None)
-        start = _Pool(jax.tree.map(jnp.zeros_like, like), jnp.int32(0), key, jnp.asarray(True))
+        start = _empty(jax.tree.map(jnp.zeros_like, like), key)
     else:
         first = draw(*problem, key)
-        start = _pooled(_Pool(first, jnp.int32(0), key, jnp.asarray(True)), first, tolerance)
+        start = _pooled(_empty(first, key), first, tolerance)
     pool = while_loop(lambda pool: pool.unfinished, add, start)
     return (pool.estimate.value, pool.estimate), pool.count
+
+
+@stage
+def _empty(like: Estimate, key: Array) -> _Pool:
+    return _Pool(like, jnp.zeros_like(like.stderr), jnp.int32(0), key, jnp.asarray(True))
 
 
 @stage
@@ -84,7 +90,14 @@ def _pooled(pool: _Pool, new: Estimate, tolerance: Tolerance) -> _Pool:
     noise = jnp.hypot((1 - share) * _noise(old), share * _noise(new))
     floor = (1 - share) * old.floor + share * new.floor
     freedom = count * jnp.maximum(new.freedom * (_noise(new) / _nonzero(new.stderr)) ** 4, 1)
-    stderr, freedom = error_bar(jnp.where(count < _TRUSTED, noise, scatter), freedom, floor)
+    step = jnp.sqrt(share) * abs(new.value - old.value)
+    deviation = jnp.sqrt(1 - share) * jnp.hypot(pool.deviation, step)
+    # The repeats of each estimate may agree on a pair of rows while the estimates differ.
+    between = deviation / jnp.sqrt(jnp.maximum(count - 1, 1).astype(share.dtype))
+    noise = jnp.where(count < _TRUSTED, noise, scatter)
+    differ = between > 2 * jnp.hypot(noise, floor)
+    noise, freedom = jnp.where(differ, between, noise), jnp.where(differ, count - 1, freedom)
+    stderr, freedom = error_bar(noise, freedom, floor)
     had = pool.count > 0
     mean = new.replace(
         value=(1 - share) * old.value + share * new.value,
@@ -101,7 +114,7 @@ def _pooled(pool: _Pool, new: Estimate, tolerance: Tolerance) -> _Pool:
     could_help = (stderr > 1.05 * floor) & (stderr < jnp.inf)
     affordable = mean.probes + new.probes <= tolerance.max_probes
     unfinished = mean.ok & jnp.any(tolerance.missed(mean) & could_help) & affordable
-    return _Pool(mean, count, _next(pool.key), unfinished)
+    return _Pool(mean, deviation, count, _next(pool.key), unfinished)
 
 
 def _noise(estimate: Estimate) -> Array:

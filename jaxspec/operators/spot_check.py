@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspec._jax.fusion import stored
 from jaxspec.operators.base import AbstractOperator, Interval
 
 
@@ -27,7 +28,9 @@ def spot_check(operator: AbstractOperator, key: Array) -> SpotCheck:
     """
     rows, epsilon = operator.shape[0], float(jnp.finfo(operator.dtype).eps)
     # Two uniform numbers from each word; the division fills their digits, so that sums round.
-    halves = jax.lax.bitcast_convert_type(jax.random.bits(key, (rows,), jnp.uint32), jnp.int16)
+    halves = jax.lax.bitcast_convert_type(
+        stored(jax.random.bits(key, (rows,), jnp.uint32)), jnp.int16
+    )
     u, v = ((halves.astype(operator.real_dtype) + 0.5) / 18919).astype(operator.dtype).T
     images = operator.matmat(jnp.stack([u, v, u + v], axis=1))
     largest = jnp.max(abs(images))

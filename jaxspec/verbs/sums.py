@@ -117,7 +117,9 @@ def logdet(
         >>> print(f"{js.logdet(2 * np.eye(3), key=key):.3f}")
         2.079
     """
-    return spectral_sum(functions.log, A, key=key, method=method, throw=throw)
+    # A matrix whose round-off would swamp this sum has been refused as ill-conditioned.
+    result = finished(_trace(*function_and_matrix(functions.log, A), key, method, throw), None)
+    return delivered(result.value, result.status, throw)
 
 
 def trace_inverse(

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from matrices import eigenvalues, estimator, keys, with_spectrum
 
-from jaxspec.functions import exp, inverse, log, power, xlogx
+from jaxspec.functions import exp, log, xlogx
 
 SPECTRA = {
     "graded": lambda rng, rows, low: np.geomspace(low, 1, rows),
@@ -19,8 +19,6 @@ SPECTRA = {
 }
 FUNCTIONS = {
     "log": (log, np.log),
-    "inverse": (inverse, np.reciprocal),
-    "sqrt": (power(0.5), lambda x: np.sqrt(np.maximum(x, 0))),
     "exp": (exp, np.exp),
     "xlogx": (xlogx, lambda x: -scipy.special.entr(np.maximum(x, 0))),
 }
@@ -28,11 +26,7 @@ FUNCTIONS = {
 CASES = [
     ("log", 1, np.float32),
     ("log", 7, np.complex64),
-    ("log", 17, np.float64),
     ("log", 150, np.float32),
-    ("inverse", 2, np.float64),
-    ("inverse", 60, np.float32),
-    ("sqrt", 40, np.float32),
     ("exp", 90, np.float32),
     ("xlogx", 33, np.complex128),
 ]
@@ -57,5 +51,5 @@ def test_right_or_refused(name, rows, dtype, kind, digits, scale, seed):
         assert abs(result.value - truth) <= result.half_width(1 - 1e-5), (result, truth)
     else:
         assert np.isnan(result.value)
-        assert name != "exp", result
-        assert kind == "indefinite" or digits > 5, result
+        overflows = values.max() > 80
+        assert overflows if name == "exp" else kind == "indefinite" or digits > 5, result

@@ -20,7 +20,7 @@ from jaxspec.methods.chebyshev.options import Options
 from jaxspec.methods.chebyshev.precondition import System, precondition
 from jaxspec.methods.chebyshev.recur import Mapped
 from jaxspec.methods.chebyshev.truncation import Truncation
-from jaxspec.methods.checks import Inspection
+from jaxspec.methods.checks import SLACK, Inspection
 from jaxspec.methods.enclosure import Enclosure, enclose
 from jaxspec.methods.status import Status, combined, first_failure
 from jaxspec.operators.base import AbstractOperator, Interval
@@ -64,6 +64,12 @@ class Expansion(NamedTuple):
     def rounding(self) -> Array:
         """The relative error of a product."""
         return self.inspection.rounding(self.interval)
+
+    @property
+    def is_point(self) -> Array:
+        """Whether the eigenvalues are all equal, to round-off."""
+        lower, upper = self.enclosure.hull
+        return upper - lower <= 2 * SLACK * self.rounding * abs(upper)
 
     def mapped(self, system: System) -> Mapped:
         """The operator, with its spectrum moved to [−1, 1]."""

@@ -130,11 +130,12 @@ def _second(
     sure = truncation.degree_within(series, 0 * series.rho)
     polynomial = Polynomial.of(series, truncation.fixed(series, sure), factors)
     images = applied(mapped, polynomial, block)
-    # The twin's spectrum is moved by a rounding, and the factor makes all its other roundings new.
-    moved = mapped.offset + mapped.slope * expansion.movement(len(block))
-    twin = applied(
-        *constant((Mapped(mapped.operator, mapped.slope, moved), polynomial, math.e * block))
-    )
+    # The twin's map errs by a rounding, and its factor e makes all the other roundings new. The
+    # map of an interval that ends at 0 has an exact offset.
+    epsilon = jnp.finfo(mapped.slope.dtype).eps
+    offset = mapped.offset * jnp.where(abs(mapped.offset) == 2, 1, 1 - epsilon / 2)
+    rounded = Mapped(mapped.operator, mapped.slope * (1 - epsilon / 2), offset)
+    twin = applied(*constant((rounded, polynomial, math.e * block)))
     change = constant(twin / math.e - images)
     result, change = (inner(block, x) if as_forms else x for x in (images, change))
 
@@ -145,10 +146,7 @@ def _second(
     if rtol is None:
         # A form of an f with both signs may vanish, as may f itself on a spectrum of one point.
         gains = jnp.where(whole.changes_sign, _gains(images, block), gains)
-        (lower, upper), size = expansion.enclosure.hull, abs(expansion.interval.upper)
-        gains = jnp.where(
-            upper - lower <= 64 * expansion.rounding * size, gains + whole.largest, gains
-        )
+        gains = jnp.where(expansion.is_point, gains + whole.largest, gains)
     missed = ~jnp.all(error <= (_ACCEPTED if rtol is None else rtol) * gains)
     cause = Status.round_off if rtol is None else Status.unconverged
     status = combined(series.status, first_failure((constant(missed), cause)))
@@ -160,8 +158,10 @@ def factors_for(expansion: Expansion, share: float) -> Array:
     series, limits = constant(expansion.series), jnp.finfo(expansion.series.rho.dtype)
     span = jnp.log(series.largest) - jnp.log(jnp.maximum(series.least, limits.tiny))
     count = jnp.clip(jnp.ceil(span / (-share * math.log(limits.eps))), 1, MOST_FACTORS)
-    # Where f underflows, its root has a jump.
-    splits = series.is_positive & ((series.least > limits.tiny) | expansion.f.divisible)
+    # Where f underflows its root has a jump, and where f is rough its root is rougher.
+    splits = (
+        series.is_positive & ~series.rough & ((series.least > limits.tiny) | expansion.f.divisible)
+    )
     return jnp.where(splits & jnp.isfinite(count), count, 1).astype(jnp.int32)
 
 

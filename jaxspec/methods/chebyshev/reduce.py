@@ -53,11 +53,11 @@ def reduce(
     noise: dict[str, Any] = {}
     if (scheme := samples.scheme) is not None:
         scatter, freedom = scheme.standard_error(residuals[: scheme.size])
-        unseen = _unseen_pair(fixed, samples, scheme, beta, residuals)
+        unseen = _unseen(_largest_entry(fixed, samples, scheme, beta, residuals), scheme, scatter)
         freedom = jnp.where(scatter > 0, freedom, CERTAIN)
         noise = {"scatter": jnp.hypot(scatter, disagreement), "freedom": freedom, "unseen": unseen}
     value += correction + offset
-    spread = jnp.where(series.changes_sign, samples.mass * series.largest, 0)
+    spread = jnp.where(series.changes_sign | fixed.is_point, samples.mass * series.largest, 0)
     estimate = Estimate.of(
         "chebyshev",
         value,
@@ -109,17 +109,23 @@ def _average(sums: Array, samples: Samples, beta: Array) -> tuple[Array, Array, 
     return value - jnp.sum(beta * misses) / scheme.repeats, *lax.stop_gradient(parts)
 
 
-def _unseen_pair(
+def _unseen(entry: Array, scheme: Colored, scatter: Array) -> Array:
+    """The least standard error that the probes can vouch for, given a bound on one `entry`.
+
+    If one pair of rows of one color carries the noise, few repeats often agree on it, and are then
+    off by twice their entry. If one eigenvalue carries it, the samples are skewed, and most sets
+    of them understate it, though seldom by more than a third.
+    """
+    if scheme.repeats < _REPEATS_THAT_SEE_A_PAIR:
+        return entry
+    return jnp.minimum(2 * entry * (2 / scheme.size) ** 0.5, 1.5 * scatter)
+
+
+def _largest_entry(
     expansion: Expansion, samples: Samples, scheme: Colored, beta: Array, residuals: Array
 ) -> Array:
-    """The least standard error that few repeats can vouch for.
-
-    If one pair of rows of one color carries the noise, two repeats agree on it half of the time,
-    and then both are off by twice that entry of g(A), where g is f less its controls. No entry
-    off the diagonal exceeds half the range of g on the spectrum, or what deflation left of it.
-    """
-    if scheme.repeats >= _REPEATS_THAT_SEE_A_PAIR:
-        return jnp.zeros((), beta.dtype)
+    """A bound off the diagonal of g(A), for g = f less its controls: half the range of g on the
+    spectrum, or the last value that deflation took."""
     lower, upper = expansion.interval
     x = jnp.linspace(*expansion.enclosure.hull.intersect(expansion.interval), 1024)
     t = (2 * x - lower - upper) / (upper - lower)
@@ -128,7 +134,7 @@ def _unseen_pair(
     if len(residuals) == scheme.size:
         return entry
     last = abs(residuals[scheme.size :][-4:]).mean()
-    return jnp.where(samples.is_deflating, jnp.minimum(entry, last / 2), entry)
+    return jnp.where(samples.is_deflating, jnp.minimum(entry, last), entry)
 
 
 def _truncation(
