@@ -161,6 +161,7 @@ def _checked(survival: Array) -> Array:
     return lax.cummin(survival.at[0].set(1))
 
 
+@jax.jit
 def _decreasing_fit(values: Array) -> Array:
     """The closest non-increasing sequence, by pooling adjacent violators."""
     index = jnp.arange(len(values), dtype=jnp.int32)

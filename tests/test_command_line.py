@@ -20,7 +20,7 @@ def printed_estimate(capsys):
     )
 
 
-def test_demonstration_agrees_with_the_exact_answers(capsys):
+def test_demonstration_agrees_with_the_exact_answers(capsys, optimized):
     main([])
     text = capsys.readouterr().out
     value, stderr = map(float, re.search(r"(\S+) \+/- (\S+)", text).groups())

@@ -8,21 +8,23 @@ import pytest
 import scipy.optimize
 import scipy.special
 import scipy.stats
+from matrices import KEY, keys
 
 import jaxspec as js
 from jaxspec.applications import gp
 from jaxspec.applications.gp import fitting, objective
 from jaxspec.applications.gp import posterior as posterior_module
 
-KEY = jax.random.key(0)
+
+@eqx.filter_jit
+def pairwise(kernel, left, right):
+    return jax.vmap(jax.vmap(kernel.__call__, (None, 0)), (0, None))(left, right)
 
 
 def gram(kernel, left, right=None):
     right = left if right is None else right
     left, right = (np.asarray(x, float).reshape(len(x), -1) for x in (left, right))
-    return np.asarray(
-        jax.jit(jax.vmap(jax.vmap(kernel.__call__, (None, 0)), (0, None)))(left, right)
-    )
+    return np.asarray(pairwise(kernel, left, right))
 
 
 def dense_posterior(kernel, x, y, noise, at):
@@ -118,7 +120,7 @@ def test_the_likelihood_and_its_gradient_are_unbiased():
         return gp.log_likelihood(gp.Matern(1.5, *theta[:2]), x, y, theta[2], **options)
 
     theta, draw = np.array([4.0, 0.7, 0.02]), jax.jit(jax.value_and_grad(estimate))
-    draws = np.array([np.append(*draw(theta, key)) for key in jax.random.split(KEY, 50)])
+    draws = np.array([np.append(*draw(theta, key)) for key in keys(50)])
     slopes = [(exact(theta + step) - exact(theta - step)) / 2e-6 for step in 1e-6 * np.eye(3)]
     errors = draws.std(axis=0, ddof=1) / 50**0.5
     assert np.all(abs(draws.mean(axis=0) - [exact(theta), *slopes]) < 4 * errors)
@@ -166,17 +168,23 @@ def test_fit_finds_the_optimum_at_any_scale_in_float32(series):
         return (centered @ np.linalg.solve(matrix, centered) + np.linalg.slogdet(matrix)[1]) / 2
 
     best = scipy.optimize.minimize(exact, np.log([15, 1, 0.04]), method="L-BFGS-B").fun
+
+    def excess(posterior, scale):
+        found = [posterior.kernel.lengthscale, posterior.kernel.variance, posterior.noise]
+        return exact(np.log(np.array(found, float) / [3600, scale**2, scale**2])) - best
+
     for scale in (1e-6, 1e6):
         x, y = pandas.Series(1_700_000_000 + 3600 * times), pandas.Series(scale * (values + 500))
         with jax.enable_x64(False):
             posterior = gp.fit(gp.RBF(), x, y, key=KEY)
             predictions = np.asarray(posterior.mean(x))
-        found = [posterior.kernel.lengthscale, posterior.kernel.variance, posterior.noise]
-        assert exact(np.log(np.array(found, float) / [3600, scale**2, scale**2])) < best + 0.1
+        assert excess(posterior, scale) < 0.1
         assert len(posterior.losses) < 15 and predictions.dtype == np.float32
         assert np.std(predictions / scale - values - 500) < 0.21
 
     with jax.enable_x64(False):
+        noisy = [gp.fit(gp.RBF(), x, y, key=key, method=js.Chebyshev(64)) for key in keys(8)]
+        assert np.mean([excess(each, scale) for each in noisy]) < 0.1
         with pytest.warns(UserWarning, match="not converged"):
             gp.fit(gp.RBF(), x, y, key=KEY, steps=1)
         with pytest.warns(UserWarning, match="float64"):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.sparse.linalg
-from matrices import eigenvalues, grid_laplacian, needs_data, rbf, with_spectrum
+from matrices import KEY, eigenvalues, grid_laplacian, needs_data, rbf, with_spectrum
 
 import jaxspec as js
 from jaxspec import datasets
@@ -36,7 +36,7 @@ BAD = [
 @pytest.mark.parametrize(
     "convert", [js.as_operator, lambda A: PATTERN.with_values(A[GRID.nonzero()])]
 )
-def test_bad_matrices_are_refused_and_their_neighbors_in_a_batch_are_right(convert):
+def test_bad_matrices_are_refused_and_their_neighbors_in_a_batch_are_right(convert, optimized):
     def value(A):
         result = js.estimate(LOG, convert(A), method=EXACT)
         return result.value, result
@@ -67,7 +67,7 @@ def test_structured_matrices_are_checked_too(A, cause):
         js.logdet(A, method=EXACT)
 
 
-def test_round_off_is_the_error_bar_until_the_dtype_cannot_hold_the_answer():
+def test_round_off_is_the_error_bar_until_the_dtype_cannot_hold_the_answer(optimized):
     for noise, scale in [(1e-2, 1), (1e-3, 1), (1, 1e20), (1, 1e-20)]:
         matrix = (scale * rbf(300, noise)).astype(np.float32)
         result = js.estimate(LOG, matrix, method=EXACT)
@@ -151,6 +151,16 @@ def test_small_entries_of_the_exponential_are_right_in_float32():
         np.testing.assert_allclose([form, slope], known, rtol=2e-4)
         np.testing.assert_allclose(diagonal, expected.diagonal(), rtol=1e-4)
         np.testing.assert_allclose(image, expected[row], atol=1e-4 * expected[row].max())
+
+
+def test_a_log_diagonal_is_exact_with_a_key_unless_its_entries_underflow():
+    with_key, without = (js.log_diagonal_exp(lollipop(30), key=key) for key in (KEY, None))
+    np.testing.assert_array_equal(with_key, without)
+    np.testing.assert_allclose(with_key[-1], np.log(1.5906), atol=1e-4)
+    steep = np.diag(np.linspace(0, 150, 101, dtype=np.float32))
+    found = js.log_diagonal_exp(steep, key=KEY)
+    np.testing.assert_array_equal(found, js.log_diagonal_exp(steep, key=KEY, method=js.Chebyshev()))
+    np.testing.assert_allclose(found[:2], [0, 1.5], atol=0.01)
 
 
 def test_a_form_that_round_off_would_swamp_is_refused():

@@ -74,7 +74,7 @@ def test_points_of_any_dtype_and_shape(points):
 
 
 @pytest.mark.parametrize(("store", "copies"), [(False, 1 / 50), (True, 1.02)])
-def test_a_large_kernel_and_its_gradient_hold_the_matrix_at_most_once(store, copies):
+def test_a_large_kernel_and_its_gradient_hold_the_matrix_at_most_once(store, copies, optimized):
     size = 8191
 
     def form(lengths, x, block):
@@ -105,7 +105,7 @@ def test_a_cached_kernel_gives_the_density_and_the_gradient_of_a_dense_one(monke
                 x[:, 0], covariance=K.shift(0.1), key=jax.random.key(0), method=js.Chebyshev()
             )
 
-        return np.append(*jax.jit(jax.value_and_grad(density))(LENGTHS[:3]))
+        return np.append(*jax.value_and_grad(density)(LENGTHS[:3]))
 
     np.testing.assert_allclose(draw(lambda K: K), draw(lambda K: Dense(K.to_dense())), rtol=1e-7)
 

@@ -314,12 +314,13 @@ def test_structure_gives_tight_bounds_and_distinct_colors():
 
 def test_a_hermitian_part_does_not_inherit_the_bounds_of_a_lopsided_whole():
     whole = ops.Dense(np.array([[0.0, 0, 0], [0, 0, 1], [5, 1, 0]])).with_bounds(0, 0)
-    assert ops.Submatrix(whole, [1, 2]).bounds().upper >= 1
+    assert jax.jit(lambda: ops.Submatrix(whole, [1, 2]).bounds())().upper >= 1
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1e20])
 def test_toeplitz_squares_survive_extreme_scales(scale):
-    squares = ops.Toeplitz(np.float32(scale * G[0])).squares(jnp.full(N, 1 / scale, "float32"))
+    A, weights = ops.Toeplitz(np.float32(scale * G[0])), np.full(N, 1 / scale, "float32")
+    squares = jax.jit(ops.Toeplitz.squares)(A, weights)
     np.testing.assert_allclose(squares, np.sum(G[0][abs(LAG[LAG != 0])] ** 2), rtol=1e-5)
 
 

@@ -1,5 +1,7 @@
 """Operators whose rows or data are spread over four simulated devices."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -40,7 +42,8 @@ def run(build, parameters, *fixed, **options):
 
 def assert_same(found, expected):
     np.testing.assert_allclose(found[0], expected[0], rtol=1e-11)
-    np.testing.assert_allclose(found[1], expected[1], rtol=1e-8, atol=1e-11)
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-8, atol=1e-11)
+    jax.tree.map(close, found[1], expected[1])
 
 
 def test_sparse_rows_exchange_only_a_halo_and_combine_with_sharded_probes():
@@ -93,10 +96,10 @@ def test_kernel_rows(store, kind):
 
         return Kernel(k, points, store=store)
 
-    options, raw = {"precondition": False}, jnp.array([0.3, -0.2])
-    alone = run(build, raw, POINTS, **options)
+    raw = jnp.array([0.3, -0.2])
+    alone = run(build, raw, POINTS, precondition=False)
     with jax.set_mesh(mesh(4, kind)):
-        found = run(lambda *args: build(*args).sharded("rows"), raw, POINTS, **options)
+        found = run(lambda *args: build(*args).sharded("rows"), raw, POINTS, precondition=False)
     assert_same(found, alone)
     # At this size, most of a tiled kernel's memory is one tile.
     assert found[2] < (0.5 if store else 0.75) * alone[2]
@@ -125,30 +128,27 @@ def test_no_device_holds_a_whole_dense_matrix_under_the_default_preconditioner()
     assert "[320,320]" not in found[3].as_text()
 
 
-def test_gram_rows():
-    alone = run(Gram, DATA, precondition=False)
-    with jax.set_mesh(mesh(4)):
-        found = run(Gram, jax.device_put(DATA, PartitionSpec("rows")), precondition=False)
-    assert_same(found, alone)
-    assert found[1].addressable_shards[0].data.shape == (512, 24)
-    assert found[2] < 0.32 * alone[2]
-
-
-def test_curvature_data():
-    def build(weights, batches):
+def test_the_data_of_a_gram_matrix_and_of_curvature():
+    def build(parameters, batches, shard=lambda operator: operator):
+        weights, factor = parameters
         hessian = Hessian(lambda w, x: jnp.sum(jax.nn.softplus(x @ w)), weights, batches)
         newton = GaussNewton(
             lambda w, x: jnp.tanh(x @ w), lambda out, x: out @ out / 9, weights, batches
         )
-        return hessian + newton
+        return shard(hessian + newton) + Gram(factor)
 
     weights, batches = jnp.linspace(-1, 1, 24), DATA.reshape(2, 1024, 24)
-    alone = run(build, weights, batches, precondition=False)
+    alone = run(build, (weights, DATA), batches, precondition=False)
     with jax.set_mesh(mesh(4)):
-        placed = jax.device_put(batches, PartitionSpec(None, "rows"))
-        found = run(lambda *x: build(*x).sharded("rows"), weights, placed, precondition=False)
+        found = run(
+            functools.partial(build, shard=lambda operator: operator.sharded("rows")),
+            (weights, jax.device_put(DATA, PartitionSpec("rows"))),
+            jax.device_put(batches, PartitionSpec(None, "rows")),
+            precondition=False,
+        )
     assert_same(found, alone)
-    assert found[2] < 0.35 * alone[2]
+    assert found[1][1].addressable_shards[0].data.shape == (512, 24)
+    assert found[2] < 0.32 * alone[2]
 
 
 def test_mistakes_in_sharding_are_named():
