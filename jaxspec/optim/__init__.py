@@ -2,6 +2,7 @@
 
 from jaxspec.optim.fit import Fit, FitState
 from jaxspec.optim.minimize import minimize
+from jaxspec.optim.noise import gradient_noise
 from jaxspec.optim.projection import capped_simplex, project
 from jaxspec.optim.schedules import inverse_time
 from jaxspec.optim.svrg import SVRGState, svrg
@@ -11,6 +12,7 @@ __all__ = [
     "FitState",
     "SVRGState",
     "capped_simplex",
+    "gradient_noise",
     "inverse_time",
     "minimize",
     "project",
