@@ -7,7 +7,6 @@ G A Gᴴ then has a unit diagonal, and G is triangular, so its determinant is kn
 import functools
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +14,6 @@ import scipy.sparse
 from jax import Array
 from jax.core import Tracer
 
-from jaxspec.operators.algebra import Wrapper
 from jaxspec.operators.base import AbstractOperator, Preconditioner
 from jaxspec.operators.sandwich import Sandwich
 from jaxspec.operators.sparse import couplings
@@ -23,7 +21,8 @@ from jaxspec.operators.sparse.coloring import descend
 from jaxspec.operators.sparse.operator import Sparse
 from jaxspec.operators.sparse.pattern import Pattern, per_pattern, take
 from jaxspec.preconditioners.congruence import congruence
-from jaxspec.preconditioners.whitening import look_up, whitening_rows
+from jaxspec.preconditioners.whitening import SparseFactor, look_up, whitening_rows
+from jaxspec.preconditioners.windows import strongest, windowed
 
 _WIDEST_ROW = 32
 # The entries of the small systems that are held at once.
@@ -53,34 +52,40 @@ def inverse_factor(operator: AbstractOperator, pattern: Pattern) -> Precondition
 
 @functools.partial(jax.jit, static_argnums=1)
 def _inverse_factor(operator: AbstractOperator, pattern: Pattern) -> Preconditioner:
-    plan = _plan(pattern)
-    size, width = plan.windows.shape
+    plan, matrix = _plan(pattern), jax.lax.stop_gradient(operator).to_sparse()
+    (size, width), count = plan.windows.shape, matrix.pattern.size
 
     # Looking entries up is most of the cost, and Cholesky's factorization reads only one triangle.
     below, beside = np.tril_indices(width)
-    places = np.zeros((width, width), np.int32)
-    places[below, beside] = np.arange(len(below))
+    triangle = np.zeros((width, width), np.int32)
+    triangle[below, beside] = np.arange(len(below))
 
-    def whiten(window: Array) -> Array:
-        rows = jnp.maximum(window, 0)
-        lower = look_up(operator, rows[below], rows[beside])
-        return whitening_rows(lower[places], window >= 0, 1)[0]
+    def whiten(gram: Array, windows: Array) -> tuple[Array, Array]:
+        rows = jnp.maximum(windows, 0)
+        places = matrix.places(rows[:, below], rows[:, beside])
+        lower = take(matrix.values, places)
+        weights = jax.vmap(whitening_rows, (0, 0, None))(lower[:, triangle], windows >= 0, 1)[:, 0]
+        weights = jnp.where(windows >= 0, weights, 0)
+        terms = weights[:, below] * weights[:, beside].conj()
+        return gram.at[places].add(terms, mode="drop"), weights
 
     # Equal chunks, the last one padded, compile once where `batch_size` would compile twice.
     chunks = -(-size * width**2 // _CHUNK_ENTRIES)
-    windows = jnp.pad(jnp.asarray(plan.windows), ((0, -size % chunks), (0, 0)))
-    weights = jax.lax.map(jax.vmap(whiten), windows.reshape(chunks, -1, width))
-    weights = jax.lax.stop_gradient(weights).reshape(-1, width)[:size]
+    windows = jnp.pad(jnp.asarray(plan.windows), ((0, -size % chunks), (0, 0)), constant_values=-1)
+    gram = jnp.zeros(count, matrix.dtype)
+    gram, weights = jax.lax.scan(whiten, gram, windows.reshape(chunks, -1, width))
+    weights, half = weights.reshape(-1, width)[:size], matrix.with_values(gram)
+    gram = (half + half.H).plus_diagonal(-half.diagonal())
     factor = Sparse((take(weights.ravel(), plan.positions), plan.pattern))
     logdet = -2 * jnp.sum(jnp.log(weights[:, -1].real))
-    return Preconditioner(InverseFactor(factor, pattern), logdet)
+    return Preconditioner(InverseFactor(factor, gram.values, gram.pattern), logdet)
 
 
 @per_pattern
 def _plan(pattern: Pattern) -> _Plan:
     """For each row, the earlier rows within two steps to which the pattern ties it most."""
     size = pattern.shape[0]
-    most = min(_WIDEST_ROW, max(8, 2 * pattern.size // max(size, 1))) - 1
+    most = min(_WIDEST_ROW, max(8, 2 * pattern.size // max(size, 1)))
     # Hubs come first, so that their many entries are covered by the short rows at the other end.
     hubs = pattern.lengths > 2 * _WIDEST_ROW + pattern.size // max(size, 1)
     rank = np.arange(size) - size * hubs
@@ -91,27 +96,15 @@ def _plan(pattern: Pattern) -> _Plan:
     ties = ties.tocoo()
     earlier = rank[ties.col] < rank[ties.row]
     rows, columns, strength = ties.row[earlier], ties.col[earlier], ties.data[earlier]
-    # One key sorts by row, then by strength, which is below 2, and then by nearness.
-    order = np.argsort(rows - strength * (0.4 + 1e-3 / abs(rows - columns)), kind="stable")
-    rows, columns = rows[order], columns[order]
-    places = np.arange(len(rows)) - np.searchsorted(rows, np.arange(size))[rows]
-    kept = places < most
-    windows = np.full((size, places[kept].max(initial=-1) + 2), -1, np.int32)
-    windows[rows[kept], -2 - places[kept]] = columns[kept]
-    windows[:, -1] = np.arange(size)
-    positions = np.flatnonzero(windows >= 0)
-    indptr = np.pad(np.cumsum(np.sum(windows >= 0, axis=1)), (1, 0))
-    factor: Any = scipy.sparse.csr_array(
-        (positions, windows.flat[positions], indptr), pattern.shape
-    )
-    factor.sort_indices()
-    return _Plan(Pattern.of(pattern.shape, factor.indptr, factor.indices), windows, factor.data)
+    nearest_first = strength * (0.4 + 1e-3 / abs(rows - columns))
+    windows = strongest(rows, columns, nearest_first, size, most)
+    windows = windows[:, -np.sum(windows >= 0, axis=1).max(initial=1) :]
+    factor, positions = windowed(windows, size)
+    return _Plan(factor, windows, positions)
 
 
-class InverseFactor(Wrapper):
-    """G, held constant under differentiation, and the pattern of the matrix that it whitens."""
-
-    source: Pattern = eqx.field(static=True)
+class InverseFactor(SparseFactor):
+    """G, held constant under differentiation."""
 
     def matmat(self, block: Array) -> Array:
         return jax.lax.stop_gradient(self.operator).matmat(block)

@@ -10,6 +10,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
+from jaxspec._jax.control_flow import is_traced
+from jaxspec._jax.devices import is_spread
 from jaxspec.operators.adjoint import Adjoint, Conjugate
 from jaxspec.operators.algebra import Bounded, Shifted
 from jaxspec.operators.base import AbstractOperator, Preconditioner, default_preconditioner
@@ -23,6 +25,9 @@ from jaxspec.preconditioners.circulant import circulant
 from jaxspec.preconditioners.diagonal import jacobi
 from jaxspec.preconditioners.kronecker import diagonalized
 from jaxspec.preconditioners.low_rank import nystrom
+from jaxspec.preconditioners.meshes import for_many_calls, for_one_call, is_nearly_singular
+from jaxspec.preconditioners.multilevel import Multilevel, factored, multilevel
+from jaxspec.preconditioners.optional import optional
 from jaxspec.preconditioners.vecchia import vecchia
 
 # A Kronecker factor of this size takes a second or two to diagonalize.
@@ -32,6 +37,36 @@ _LARGEST_DIAGONALIZED = 2048
 def default(A: AbstractOperator, key: Array) -> Preconditioner | None:
     """The preconditioner that repays its cost in one call: A's own, or else by the rules below."""
     return A.preconditioner(key)
+
+
+def for_inverse(A: AbstractOperator) -> Preconditioner | None:
+    """The same for A⁻¹ = Wᴴ (W A Wᴴ)⁻¹ W.
+
+    Only a diagonal W keeps the colors of the probes and the means of the control variates, which
+    is worth more than a lower degree on all but large meshes.
+    """
+    return multilevel_if_needed(A) or jacobi(A)
+
+
+def multilevel_if_needed(A: AbstractOperator) -> Preconditioner | None:
+    """The multilevel preconditioner, if a shifted sparse A is known to repay it in one call."""
+    matrix, shift = (A.operator, A.amount) if isinstance(A, Shifted) else (A, None)
+    if not isinstance(matrix, Sparse) or is_traced(shift):
+        return None
+    hierarchy = for_one_call(matrix, shift)
+    return hierarchy and multilevel(hierarchy, A)
+
+
+def refreshed(W: Preconditioner, A: AbstractOperator) -> Preconditioner | None:
+    """The costlier preconditioner W again, for other values and with the same structure."""
+    return multilevel(W.factor.hierarchy, A) if isinstance(W.factor, Multilevel) else strong(A)
+
+
+def multilevel_for_many_calls(A: AbstractOperator) -> Preconditioner | None:
+    """The multilevel preconditioner, if A is or forms a concrete sparse matrix that may suit it."""
+    matrix = None if is_traced(A) or is_spread(A) or A.is_dense else A.to_sparse()
+    hierarchy = matrix and for_many_calls(matrix)
+    return hierarchy and multilevel(hierarchy, A)
 
 
 @default_preconditioner.register
@@ -49,6 +84,17 @@ def _by_knowledge(A: AbstractOperator, key: Array, shift: Array | None) -> Preco
 @default_preconditioner.register
 def _(A: AbstractSparse, key: Array, shift: Array | None) -> Preconditioner | None:
     return jacobi(_plus(A, shift))
+
+
+@default_preconditioner.register
+def _(A: Sparse, key: Array, shift: Array | None) -> Preconditioner | None:
+    if (hierarchy := for_one_call(A, shift)) is None:
+        return jacobi(_plus(A, shift))
+    whole = _plus(A, shift)
+    if not is_traced(whole):
+        return multilevel(hierarchy, whole)
+    # The values may have moved far from those that were seen.
+    return optional(is_nearly_singular(whole), whole.diagonal(), factored, hierarchy, whole)
 
 
 @default_preconditioner.register

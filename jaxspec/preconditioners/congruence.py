@@ -3,6 +3,7 @@
 import functools
 
 import jax.numpy as jnp
+from jax import Array
 
 from jaxspec.operators.adjoint import Conjugate
 from jaxspec.operators.base import AbstractOperator, Preconditioner
@@ -30,3 +31,23 @@ def _(W: Conjugate, A: AbstractOperator) -> AbstractOperator:
 def conditioned(A: AbstractOperator, preconditioner: Preconditioner | None) -> AbstractOperator:
     """W A Wᴴ, or A if there is no preconditioner."""
     return A if preconditioner is None else congruence(preconditioner.factor, A)
+
+
+@functools.singledispatch
+def whitened_trace(W: AbstractOperator, A: AbstractOperator) -> Array | None:
+    """tr W A Wᴴ exactly, with its derivative in A. None or NaN if that is not known."""
+    return None
+
+
+@whitened_trace.register
+def _(W: Conjugate, A: AbstractOperator) -> Array | None:
+    return whitened_trace(W.operator, Conjugate(A))
+
+
+@functools.singledispatch
+def amplification(W: AbstractOperator) -> Array | None:
+    """By how much W A Wᴴ may magnify the rounding of A in a direction that a spot check misses."""
+    return None
+
+
+amplification.register(Conjugate, lambda W: amplification(W.operator))

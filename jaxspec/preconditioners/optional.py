@@ -14,7 +14,7 @@ from jaxspec.operators.base import AbstractOperator, Interval, Preconditioner
 from jaxspec.operators.diagonal import Diagonal
 from jaxspec.operators.rescaled import Rescaled
 from jaxspec.operators.sandwich import Sandwich
-from jaxspec.preconditioners.congruence import congruence
+from jaxspec.preconditioners.congruence import amplification, congruence, whitened_trace
 from jaxspec.preconditioners.diagonal import jacobi, log_product, unit_scaling
 
 type Build = Callable[..., Factor]
@@ -110,3 +110,14 @@ class _SwitchedSandwich(Sandwich):
 
 
 congruence.register(_Switch, _SwitchedSandwich)
+
+
+@whitened_trace.register
+def _(W: _Switch, A: AbstractOperator) -> Array | None:
+    trace = jax.jit(jax.checkpoint(lambda: whitened_trace(lax.stop_gradient(W.operator), A)))
+    if (like := trace.eval_shape()) is None:
+        return None
+    return jax.checkpoint(lambda: lax.cond(W.active, trace, lambda: jnp.full_like(like, jnp.nan)))()
+
+
+amplification.register(_Switch, lambda W: amplification(W.operator))

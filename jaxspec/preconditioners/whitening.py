@@ -6,17 +6,23 @@ rounding does to its entries.
 
 from collections.abc import Callable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxspec.arrays import rows_at
+from jaxspec.operators.algebra import Wrapper
 from jaxspec.operators.base import AbstractOperator
+from jaxspec.operators.sparse.pattern import Pattern, take, union
+from jaxspec.preconditioners.congruence import whitened_trace
 from jaxspec.preconditioners.diagonal import unit_scaling
 
 # Up to this many terms stay in a CPU's cache, so a product needs no loop over the slots.
 _MOST_TERMS = 2**18
+# The probes leave an error of about √n / 100 in a well-preconditioned log det.
+_ROUNDING_PER_ROOT_ROW = 0.01
 
 
 def look_up(operator: AbstractOperator, rows: Array, cols: Array) -> Array:
@@ -41,6 +47,40 @@ def whitening_rows(covariance: Array, present: Array, count: int) -> Array:
 def inverse_order(order: Array) -> Array:
     """The place of each row in `order`."""
     return jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype))
+
+
+def on_pattern(A: AbstractOperator, pattern: Pattern) -> Array | None:
+    """The entries of A at the places of `pattern`, if it is sparse and has no others."""
+    if (matrix := A.to_sparse()) is None or matrix.pattern == pattern:
+        return matrix and matrix.values
+    joint, _, places = union(pattern, matrix.pattern)
+    return take(matrix.values, places) if joint == pattern else None
+
+
+class SparseFactor(Wrapper):
+    """A constant W for a sparse matrix, with the entries of WᴴW on that matrix's pattern."""
+
+    gram: Array
+    """Transposed, so that tr W A Wᴴ = Σ gram_ij a_ij."""
+    source: Pattern = eqx.field(static=True)
+
+    @property
+    def column_norms(self) -> Array:
+        """The square roots of the diagonal of WᴴW."""
+        return jnp.sqrt(take(self.gram, self.source.diagonal).real)
+
+    def staged(self) -> AbstractOperator:
+        return jax.lax.stop_gradient(self.operator).staged()
+
+
+@whitened_trace.register
+def _(W: SparseFactor, A: AbstractOperator) -> Array | None:
+    if (values := on_pattern(A, W.source)) is None:
+        return None
+    terms = (jax.lax.stop_gradient(W.gram) * values).real
+    # The terms of a nearly singular matrix cancel, and their round-off would be a bias.
+    rounding = jnp.finfo(terms.dtype).eps * jnp.sum(abs(terms))
+    return jnp.where(rounding < _ROUNDING_PER_ROOT_ROW * A.shape[0] ** 0.5, terms.sum(), jnp.nan)
 
 
 class RowSparse(AbstractOperator):

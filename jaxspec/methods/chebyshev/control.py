@@ -9,9 +9,18 @@ from jaxspec.operators.base import AbstractOperator
 
 
 def exact_means(
-    operator: AbstractOperator, mapped: Mapped, weights: Array | None
+    operator: AbstractOperator, mapped: Mapped, weights: Array | None, trace: Array | None = None
 ) -> tuple[Array, Array]:
-    """tr diag(weights) T_k(Ã) for k = 0, 1, 2, differentiably, and which of them are known."""
+    """tr diag(weights) T_k(Ã) for k = 0, 1, 2, differentiably, and which of them are known.
+
+    `trace` is that of the operator, for when its diagonal is not known.
+    """
+    if trace is not None:
+        means, known = exact_means(operator, mapped, weights)
+        has_trace = jnp.isfinite(trace)
+        first = (mapped.slope * jnp.where(has_trace, trace, 0) + mapped.offset * means[0]) / 2
+        use = has_trace & (jnp.arange(3) == 1)
+        return jnp.where(use, first, means), known | use
     rows, dtype = operator.shape[0], mapped.slope.dtype
     ones = jnp.ones(rows, dtype)
     total = jnp.sum(ones if weights is None else weights)

@@ -28,7 +28,7 @@ from jaxspec.methods.chebyshev.options import Options
 from jaxspec.methods.chebyshev.pipeline import Expansion, set_up, split
 from jaxspec.methods.chebyshev.polynomial import Polynomial, applied
 from jaxspec.methods.chebyshev.precondition import System, preconditioner
-from jaxspec.methods.chebyshev.probe import Probes
+from jaxspec.methods.chebyshev.probe import Basis, Probes
 from jaxspec.methods.chebyshev.products import MOST_FACTORS, factors_for
 from jaxspec.methods.checks import touches_infinite_slope
 from jaxspec.methods.enclosure import TOUCHING
@@ -60,7 +60,8 @@ def entries(
 ) -> Estimate:
     """The entries of f(A), with error bars from the scatter of the repeats."""
     keys, bare = split(key), options.replace(setup=None)
-    W = preconditioner(bare, f, A, key) if f.congruence is Congruence.SANDWICH else None
+    source = options if options.setup and options.setup.congruence is f.congruence else bare
+    W = preconditioner(source, f, A, key) if f.congruence is Congruence.SANDWICH else None
     probes, (system, expansion) = (
         deflation.probes_for(options, A, keys),
         set_up(bare, f, A, W, keys),
@@ -182,14 +183,19 @@ def _accumulated(
 def _entries(
     system: System, expansion: Expansion, probes: Probes, images: _Images, places: Places
 ) -> Estimate:
-    i, j = places or (slice(None), slice(None))
+    (i, j), U = places or (slice(None), slice(None)), system.factor
+    if U is not None and system.dominant is not None:
+        basis = deflation.orthonormal(U.matmat(system.scaling[:, None] * system.dominant))  # pyright: ignore
+        probes = probes._replace(basis=Basis(basis, jnp.asarray(True)))
 
     def add(totals: Array, index: Array, _: Array, block: Array, image: Array) -> Array:
+        if U is not None:
+            block, image = jnp.split(U.rmatmat(jnp.hstack([block, image])), 2, axis=1)
         other = jnp.where(images.squared, image, block)
         terms = (image[i] * other[j].conj() + other[i] * image[j].conj()) / 2
         if places is None:
             terms = terms.real
-        else:
+        elif U is None:
             # Off the diagonal v vᴴ has mean zero, so the constant part of f need add no noise.
             terms -= jnp.where(i == j, 0, images.bulk)[:, None] * block[i] * block[j].conj()
         return totals + matmul(terms, probes.membership(index).astype(terms.dtype))

@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxspec import preconditioners
 from jaxspec._jax.control_flow import is_traced
@@ -11,10 +12,16 @@ from jaxspec._jax.derivatives import constant
 from jaxspec._jax.staging import stage
 from jaxspec.functions import Congruence, SpectralFunction
 from jaxspec.methods.chebyshev.options import Options
-from jaxspec.methods.checks import Inspection, inspect
+from jaxspec.methods.checks import Inspection, at_round_off, inspect
 from jaxspec.methods.enclosure import Prior
+from jaxspec.methods.status import Status, combined, first_failure
 from jaxspec.operators.base import AbstractOperator, Interval
-from jaxspec.preconditioners import Preconditioner, conditioned
+from jaxspec.operators.diagonal import Diagonal
+from jaxspec.preconditioners import Preconditioner, amplification, conditioned, whitened_trace
+from jaxspec.probes import Colored
+
+# On a mesh the variance of tr A⁻¹ lies in the few smoothest modes.
+_DOMINANT = 16
 
 
 class System(NamedTuple):
@@ -29,7 +36,15 @@ class System(NamedTuple):
     offset: Array | None
     """tr f(A) − tr f(B), under `Congruence.DETERMINANT`."""
     scaling: Array | None
-    """The diagonal W of f(A) = W f(B) W, under `Congruence.SANDWICH`."""
+    factor: AbstractOperator | None
+    """f(A) = D Uᴴ f(B) U D under `Congruence.SANDWICH`, where W = U D and U has unit columns.
+
+    `scaling` is D's diagonal. `factor` is U, or None if W is diagonal.
+    """
+    dominant: Array | None
+    """With a `factor`, about the leading eigenvectors of f(A), of which B shows nothing."""
+    trace: Array | None
+    """tr B, where a general W hides B's diagonal."""
 
 
 def preconditioner(
@@ -38,12 +53,11 @@ def preconditioner(
     """The prepared W, or the best that f's identity allows."""
     if options.setup is not None:
         options.setup.check(f, A)
-        return constant(options.setup.preconditioner)
+        return preconditioners.up_to_date(*constant((options.setup.preconditioner, A)))
     if f.congruence is None or not options.may_precondition:
         return None
     if f.congruence is Congruence.SANDWICH:
-        # Only a diagonal W keeps the colors of the probes, and the means of the control variates.
-        return preconditioners.jacobi(constant(A))
+        return preconditioners.for_inverse(constant(A))
     return preconditioners.default(constant(A), key)
 
 
@@ -74,9 +88,37 @@ def _examined(
     B = conditioned(A, W)
     staged = (B.symmetrized() if symmetrize else B).staged()
     offset = W.logdet if W and congruence is Congruence.DETERMINANT else None
-    scaling = W.factor.diagonal() if W and congruence is Congruence.SANDWICH else None
-    prior = _prior(*constant((options, A, W)))
-    return staged, inspect(constant(staged), key), prior, offset, scaling
+    trace = whitened_trace(W.factor, A) if W and congruence is Congruence.DETERMINANT else None
+    is_sandwich = congruence is Congruence.SANDWICH
+    parts = _sandwich(options, constant(W.factor), key) if W and is_sandwich else (None,) * 3
+    inspection = inspect(constant(staged), key)
+    if W and (gain := amplification(W.factor)) is not None:
+        inspection = _amplified(inspection, gain)
+    return staged, inspection, _prior(*constant((options, A, W))), offset, *parts, trace
+
+
+def _sandwich(options: Options, W: AbstractOperator, key: Array) -> tuple:
+    """D, U, and the leading eigenvectors of WᴴW ≈ A⁻¹ by subspace iteration."""
+    if (diagonal := W.diagonal()) is not None:
+        return diagonal, None, None
+    scaling, W = W.column_norms, W.staged()  # pyright: ignore
+    is_plain = isinstance(options.probes, Colored) and options.probes.is_plain
+    columns = _DOMINANT * (not is_plain) if options.deflate is None else options.deflate
+    basis = None
+    if columns and options.probes.size < len(scaling):
+        shape = len(scaling), min(columns, len(scaling))
+        start = jax.random.normal(jax.random.fold_in(key, 1), shape, W.dtype)
+        basis = lax.fori_loop(0, 3, lambda _, Q: jnp.linalg.qr(W.rmatmat(W.matmat(Q)))[0], start)
+    return scaling, W @ Diagonal(1 / scaling), basis
+
+
+def _amplified(inspection: Inspection, gain: Array) -> Inspection:
+    """With the noise at which B's least eigenvalue is refused where that of A would be."""
+    rounding, status = jnp.finfo(gain.dtype).eps * gain, inspection.status
+    singular = (rounding > 1) & (status != Status.not_finite)
+    status = combined(first_failure((singular, at_round_off(gain.dtype))), status)
+    noise = jnp.maximum(inspection.noise, rounding * inspection.scale / 8)
+    return inspection._replace(status=status, noise=noise)
 
 
 def _prior(options: Options, A: AbstractOperator, W: Preconditioner | None) -> Prior:
@@ -91,4 +133,7 @@ def _prior(options: Options, A: AbstractOperator, W: Preconditioner | None) -> P
         prior = prior._replace(claimed=given.intersect(prior.claimed or anywhere))
     if (setup := options.setup) is None:
         return prior
-    return prior._replace(proved=prior.proved.intersect(setup.bounds(A)), hint=setup.hint)
+    kept = setup.bounds(A)
+    if (stale := preconditioners.is_stale(setup.preconditioner, A)) is not None:
+        kept = jax.tree.map(lambda far, end: jnp.where(stale, far, end), anywhere, kept)
+    return prior._replace(proved=prior.proved.intersect(kept), hint=setup.hint)

@@ -19,35 +19,56 @@ from jaxspec.methods.chebyshev.pipeline import split
 from jaxspec.methods.chebyshev.precondition import preconditioner
 from jaxspec.methods.estimate import Estimate
 from jaxspec.operators.base import AbstractOperator
-from jaxspec.preconditioners import Preconditioner, conditioned
+from jaxspec.preconditioners import (
+    Preconditioner,
+    amplification,
+    conditioned,
+    multilevel_for_many_calls,
+)
 
 # A product of the recurrence passes over its blocks about this many times.
 _PASSES = 8
 # The costlier preconditioner must win by more than one trial's error bar varies.
 _CLEAR_GAIN = math.exp(0.2)
+# Where W shows a condition number above this, a trial of Jacobi's scaling would be long and lose.
+_NO_CONTEST = 300
 
 
 def prepared(options: Options, f: SpectralFunction, A: AbstractOperator, key: Array) -> Setup:
     """A new set-up, or the numbers of the old one refreshed."""
     # A caller may well use this key again, and the set-up must not depend on those probes.
-    key, rows = jax.random.fold_in(key, 2), A.shape[0]
-    if (old := options.setup) is not None:
-        old.check(f, A)
-        _, setup = _trial(options, f, A, key, old.colors, _strong(A) if old.strong else None)
+    key = jax.random.fold_in(key, 2)
+    if (old := options.setup) is None:
+        setup = _best(options, f, A, key)
     else:
-        colors = options.probes.coloring(A.fitted_colors, rows)
-        result, setup = _trial(options, f, A, key, colors, None)
-        may_improve = f.congruence is Congruence.DETERMINANT and setup.preconditioner is not None
-        if may_improve and not is_traced(result) and (W := _strong(A)) is not None:
-            colors = options.probes.coloring(conditioned(A, W).fitted_colors, rows)
-            other, stronger = _trial(options, f, A, key, colors, W)
-            work = _entries(A) + _PASSES * rows
-            # A product with W A Wᴴ reads the entries of W twice, and passes over more blocks.
-            more_work = work + 2 * _entries(W.factor) + _PASSES * rows
-            if _CLEAR_GAIN * _cost(other, more_work) < _cost(result, work):
-                setup = stronger
+        old.check(f, A)
+        W = _refreshed(old.preconditioner, A) if old.strong else None
+        _, setup = _trial(options, f, A, key, old.colors, W)
     # The matrix does not pass through a compiled trial, which would copy and replicate it.
     return dataclasses.replace(setup, reference=A)
+
+
+def _best(options: Options, f: SpectralFunction, A: AbstractOperator, key: Array) -> Setup:
+    """The set-up of the usual preconditioner, or of a costlier one that does better."""
+    rows, W, stronger = A.shape[0], None, None
+    colors = options.probes.coloring(A.fitted_colors, rows)
+    if f.congruence and options.may_precondition and (W := multilevel_for_many_calls(A)):
+        stronger = _trial(options, f, A, key, colors, W)
+        if not is_traced(stronger) and stronger[0].ok and amplification(W.factor) > _NO_CONTEST:
+            return stronger[1]
+    result, setup = _trial(options, f, A, key, colors, None)
+    if is_traced(result) or setup.preconditioner is None:
+        return setup
+    if W is None and f.congruence is Congruence.DETERMINANT and (W := _strong(A)):
+        colors = options.probes.coloring(conditioned(A, W).fitted_colors, rows)
+        stronger = _trial(options, f, A, key, colors, W)
+    if W is None or stronger is None:
+        return setup
+    work = _entries(A) + _PASSES * rows
+    # A product with W A Wᴴ also reads W and Wᴴ, and passes over more blocks.
+    more_work = work + _entries(eqx.filter_eval_shape(W.factor.staged)) + _PASSES * rows
+    is_better = _CLEAR_GAIN * _cost(stronger[0], more_work) < _cost(result, work)
+    return stronger[1] if is_better else setup
 
 
 @pipeline
@@ -68,6 +89,7 @@ def _trial(
 
 
 _usual, _strong = compiled(preconditioner), compiled(preconditioners.strong)
+_refreshed = compiled(preconditioners.refreshed)
 
 
 def _cost(result: Estimate, work: int) -> float:
@@ -77,4 +99,5 @@ def _cost(result: Estimate, work: int) -> float:
 
 
 def _entries(tree: Any) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(tree) if eqx.is_array(leaf))
+    arrays = (leaf for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+    return sum(array.size for array in arrays if array.dtype.kind in "fc")

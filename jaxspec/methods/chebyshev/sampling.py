@@ -61,7 +61,10 @@ def sample(
     """Run every block of columns, after any `root`. The first settles the degree for all."""
     mapped, scheme, scaling = expansion.mapped(system), probes.scheme, system.scaling
     measure: Any = moments if axis is None else functools.partial(spread, axis, moments)
-    if scaling is not None and probes.basis is not None:
+    if system.factor is not None:
+        basis = None if system.dominant is None else Basis(system.dominant, jnp.asarray(True))
+        probes = probes._replace(basis=basis)
+    elif scaling is not None and probes.basis is not None:
         # The trace is that of W f(B) W, whose dominant directions are W times those of f(B).
         rescaled, active = scaling[:, None] * probes.basis.columns, probes.basis.active
         columns = lax.cond(active, orthonormal, jnp.zeros_like, rescaled)
@@ -77,6 +80,7 @@ def sample(
 
     def on_block(last: Run, _: Array, weight: Array, block: Array) -> tuple[Run, tuple]:
         block = block if scaling is None else scaling[:, None] * block
+        block = block if system.factor is None else system.factor.matmat(block)
         block = block if root is None else applied(mapped, root, block)
         if observable is None:
             run, found = forms(last, weight, block)
@@ -89,8 +93,8 @@ def sample(
     run, (found, masses) = probes.fold(on_block, start)
     mass, weights = lax.stop_gradient(masses.sum()), None if scaling is None else scaling**2
     controls = None
-    if observable is None and not (scheme.is_plain or probes.is_exact):
-        controls = control.exact_means(system.operator.symmetrized(), mapped, weights)
+    if observable is None and system.factor is None and not (scheme.is_plain or probes.is_exact):
+        controls = control.exact_means(system.operator.symmetrized(), mapped, weights, system.trace)
     return Samples(
         probes.joined(found),
         run,

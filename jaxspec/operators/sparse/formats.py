@@ -43,8 +43,10 @@ def read(matrix: Any) -> tuple[ArrayLike, Pattern]:
     if not csr.has_canonical_format:
         csr = csr.copy()  # It may share its arrays with the caller's matrix.
         csr.sum_duplicates()
+    pattern = Pattern.of(csr.shape, csr.indptr, csr.indices[: csr.nnz])
     # On a CPU, JAX may adopt a NumPy buffer, which the caller is free to change later.
-    return csr.data[: csr.nnz].copy(), Pattern.of(csr.shape, csr.indptr, csr.indices[: csr.nnz])
+    pattern.seen = csr.data[: csr.nnz].copy()
+    return pattern.seen, pattern
 
 
 @read.register(tuple)

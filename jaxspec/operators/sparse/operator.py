@@ -97,16 +97,20 @@ class Sparse(AbstractSparse):
         return take(self.values, self.pattern.diagonal)
 
     def entries_at(self, rows: Array, cols: Array) -> Array:
+        return take(self.values, self.places(rows, cols))
+
+    def places(self, rows: Array, cols: Array) -> Array:
+        """Where these entries are in `values`, or its length for those that are not stored."""
         rows, cols = jnp.broadcast_arrays(rows, cols)
         if self.pattern.size == 0:
-            return jnp.zeros(rows.shape, self.dtype)
+            return jnp.zeros(rows.shape, jnp.int32)
         indptr, columns = jnp.asarray(self.pattern.indptr), jnp.asarray(self.pattern.columns)
         place, end = indptr[rows], indptr[rows + 1]
         # Bisection for the last entry of the row that is not to the right of the column.
         for bit in reversed(range(int(self.pattern.lengths.max() - 1).bit_length())):
             ahead = place + (1 << bit)
             place = jnp.where((ahead < end) & (columns[ahead] <= cols), ahead, place)
-        return jnp.where((place < end) & (columns[place] == cols), self.values[place], 0)
+        return jnp.where((place < end) & (columns[place] == cols), place, self.pattern.size)
 
     def column_squares(self, weights: Array) -> Array:
         rows, columns = self._coordinates()

@@ -27,6 +27,8 @@ class Pattern:
         indptr.flags.writeable = columns.flags.writeable = False
         self.digest = _digest(shape, indptr, columns)
         self.memo: dict[Any, Any] = {}
+        # The nonzeros last read from the host. Where values are traced, they can guide a choice.
+        self.seen: np.ndarray | None = None
 
     @staticmethod
     def of(shape: tuple[int, ...], indptr: np.ndarray, columns: np.ndarray) -> Pattern:
@@ -154,7 +156,7 @@ def product_terms(
     return pattern, left, right, targets
 
 
-def take(values: Array, positions: np.ndarray) -> Array:
+def take(values: Array, positions: np.ndarray | Array) -> Array:
     """values[positions] along the first axis, with zeros where a position is len(values)."""
     if len(values) == 0:
         return jnp.zeros(positions.shape + values.shape[1:], values.dtype)
