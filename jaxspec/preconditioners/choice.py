@@ -94,7 +94,8 @@ def _(A: Sparse, key: Array, shift: Array | None) -> Preconditioner | None:
     if not is_traced(whole):
         return multilevel(hierarchy, whole)
     # The values may have moved far from those that were seen.
-    return optional(is_nearly_singular(whole), whole.diagonal(), factored, hierarchy, whole)
+    diagonal = A.diagonal() + (0 if shift is None else shift)
+    return optional(is_nearly_singular(whole), diagonal.real, factored, hierarchy, whole)
 
 
 @default_preconditioner.register

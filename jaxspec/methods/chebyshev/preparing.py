@@ -42,7 +42,7 @@ def prepared(options: Options, f: SpectralFunction, A: AbstractOperator, key: Ar
         setup = _best(options, f, A, key)
     else:
         old.check(f, A)
-        W = _refreshed(old.preconditioner, A) if old.strong else None
+        W = _refreshed(old.preconditioner, A) if old.strong and old.preconditioner else None
         _, setup = _trial(options, f, A, key, old.colors, W)
     # The matrix does not pass through a compiled trial, which would copy and replicate it.
     return dataclasses.replace(setup, reference=A)
@@ -54,7 +54,7 @@ def _best(options: Options, f: SpectralFunction, A: AbstractOperator, key: Array
     colors = options.probes.coloring(A.fitted_colors, rows)
     if f.congruence and options.may_precondition and (W := multilevel_for_many_calls(A)):
         stronger = _trial(options, f, A, key, colors, W)
-        if not is_traced(stronger) and stronger[0].ok and amplification(W.factor) > _NO_CONTEST:
+        if not is_traced(stronger) and stronger[0].ok and (amplification(W.factor) or 0) > _NO_CONTEST:
             return stronger[1]
     result, setup = _trial(options, f, A, key, colors, None)
     if is_traced(result) or setup.preconditioner is None:
