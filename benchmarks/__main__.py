@@ -15,6 +15,7 @@ SUITE = (
     "speed",
     "compilation",
     "efficiency",
+    "multilevel",
     "interfaces",
     "sharding",
     "calibration",

@@ -8,8 +8,15 @@ from jax import Array
 
 from jaxspec.arrays import matmul
 from jaxspec.operators.base import AbstractOperator, Preconditioner
+from jaxspec.preconditioners.congruence import unless_cancelled, whitened_trace
 from jaxspec.preconditioners.diagonal import log_product
-from jaxspec.preconditioners.whitening import inverse_order, look_up, whitening_rows
+from jaxspec.preconditioners.whitening import (
+    inverse_order,
+    knows_entries,
+    look_up,
+    whitening_rows,
+    windowed_trace,
+)
 
 
 @eqx.filter_jit
@@ -33,16 +40,20 @@ def banded(operator: AbstractOperator, positions: Array) -> Preconditioner:
     size = len(positions)
     width = min(size, 32)
     order = jnp.argsort(positions)
-    places = width * jnp.arange(-1, -(-size // width) - 1)[:, None] + jnp.arange(2 * width)[None, :]
 
     def whiten(window: Array) -> Array:
         rows = order[jnp.clip(window, 0, size - 1)]
         covariance = look_up(operator, rows[:, None], rows[None, :])
         return whitening_rows(covariance, (window >= 0) & (window < size), width)
 
-    weights = jax.lax.map(whiten, places, batch_size=64)
+    weights = jax.lax.map(whiten, _places(size, width), batch_size=64)
     pivots = jnp.diagonal(weights, width, 1, 2).real
     return Preconditioner(BlockBidiagonal(weights, order), -2 * log_product(pivots.ravel()[:size]))
+
+
+def _places(size: int, width: int) -> Array:
+    """The places on the line of each block and of the one before it. Some lie past its ends."""
+    return width * jnp.arange(-1, -(-size // width) - 1)[:, None] + jnp.arange(2 * width)[None, :]
 
 
 class BlockBidiagonal(AbstractOperator):
@@ -82,3 +93,16 @@ class BlockBidiagonal(AbstractOperator):
         windows = jnp.concatenate([blocks[:-1], blocks[1:]], axis=1)
         image = matmul(jax.lax.stop_gradient(weights), windows)
         return jax.lax.collapse(image, 0, 2)[inverse_order(self.order)]
+
+
+@whitened_trace.register
+def _(W: BlockBidiagonal, A: AbstractOperator) -> Array | None:
+    if not knows_entries(A):
+        return None
+    size, (count, width, _) = len(W.order), W.weights.shape
+    places = _places(size, width)
+    is_row = (jnp.arange(count * width) < size).reshape(count, width, 1)
+    weights = jnp.where(is_row & ((places >= 0) & (places < size))[:, None], W.weights, 0)
+    windows = W.order[jnp.clip(places, 0, size - 1)]
+    sizes = jnp.sum(abs(weights) ** 2 * abs(look_up(A, windows, windows))[:, None])
+    return unless_cancelled(windowed_trace(weights, windows, A), width * sizes, size)

@@ -6,7 +6,6 @@ from `_by_knowledge`, or register it for a type of operator below.
 
 import functools
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
@@ -29,6 +28,7 @@ from jaxspec.preconditioners.meshes import for_many_calls, for_one_call, is_near
 from jaxspec.preconditioners.multilevel import Multilevel, factored, multilevel
 from jaxspec.preconditioners.optional import optional
 from jaxspec.preconditioners.vecchia import vecchia
+from jaxspec.preconditioners.whitening import knows_entries
 
 # A Kronecker factor of this size takes a second or two to diagonalize.
 _LARGEST_DIAGONALIZED = 2048
@@ -72,7 +72,7 @@ def multilevel_for_many_calls(A: AbstractOperator) -> Preconditioner | None:
 @default_preconditioner.register
 def _by_knowledge(A: AbstractOperator, key: Array, shift: Array | None) -> Preconditioner | None:
     whole = _plus(A, shift)
-    if A.shape[0] and _knows_entries(A):
+    if A.shape[0] and knows_entries(A):
         if A.is_dense:
             return vecchia(whole, key)
         if (positions := A.positions()) is not None:
@@ -139,8 +139,3 @@ def _(A: Conjugate, shift: Array | None = None) -> Preconditioner | None:
 
 def _plus(A: AbstractOperator, shift: Array | None) -> AbstractOperator:
     return A if shift is None else Shifted(A, shift)
-
-
-def _knows_entries(A: AbstractOperator) -> bool:
-    first = jnp.zeros(1, int)
-    return eqx.filter_eval_shape(lambda A: A.entries_at(first, first), A) is not None

@@ -11,6 +11,9 @@ from jaxspec.operators.diagonal import Diagonal
 from jaxspec.operators.rescaled import Rescaled
 from jaxspec.operators.sandwich import Sandwich
 
+# The probes leave an error of about √n / 100 in a well-preconditioned log det.
+_ROUNDING_PER_ROOT_ROW = 0.01
+
 
 @functools.singledispatch
 def congruence(W: AbstractOperator, A: AbstractOperator) -> AbstractOperator:
@@ -42,6 +45,18 @@ def whitened_trace(W: AbstractOperator, A: AbstractOperator) -> Array | None:
 @whitened_trace.register
 def _(W: Conjugate, A: AbstractOperator) -> Array | None:
     return whitened_trace(W.operator, Conjugate(A))
+
+
+@whitened_trace.register
+def _(W: Diagonal, A: AbstractOperator) -> Array | None:
+    diagonal = A.diagonal()
+    return None if diagonal is None else jnp.sum(abs(W.entries) ** 2 * diagonal.real)
+
+
+def unless_cancelled(trace: Array, size: Array, rows: int) -> Array:
+    """A trace whose terms add up to this `size`, or NaN if their round-off would be a bias."""
+    is_accurate = jnp.finfo(size.dtype).eps * size < _ROUNDING_PER_ROOT_ROW * rows**0.5
+    return jnp.where(is_accurate, trace, jnp.nan)
 
 
 @functools.singledispatch

@@ -11,6 +11,7 @@ from jaxspec.arrays import adjoint_matmul, matmul
 from jaxspec.operators.base import AbstractOperator, Preconditioner
 from jaxspec.operators.diagonal import Diagonal
 from jaxspec.operators.rescaled import Rescaled
+from jaxspec.preconditioners.congruence import unless_cancelled, whitened_trace
 from jaxspec.preconditioners.diagonal import gentle_scaling, jacobi
 from jaxspec.preconditioners.optional import Factor, optional
 
@@ -122,3 +123,14 @@ class LowRankUpdate(AbstractOperator):
         core = matmul(self.right.T.conj(), self.left)
         triangles = jax.lax.linalg.lu(np.eye(len(core), dtype=core.dtype) + core)[0]
         return jnp.sum(jnp.log(abs(jnp.diagonal(triangles))))
+
+
+@whitened_trace.register
+def _(W: LowRankUpdate, A: AbstractOperator) -> Array | None:
+    """tr C + Re tr (2L + R LᴴL)ᴴ C R for C = V A Vᴴ, from one wide product."""
+    if (whole := whitened_trace(W.inner, A)) is None:
+        return None
+    paired = 2 * W.left + matmul(W.right, adjoint_matmul(W.left, W.left))
+    image = A.matmat(W.inner.rmatmat(W.right))
+    rest = jnp.sum(W.inner.rmatmat(paired).conj() * image).real
+    return unless_cancelled(whole + rest, whole, A.shape[0])

@@ -12,17 +12,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxspec.arrays import rows_at
+from jaxspec.arrays import matmul, rows_at
 from jaxspec.operators.algebra import Wrapper
 from jaxspec.operators.base import AbstractOperator
 from jaxspec.operators.sparse.pattern import Pattern, take, union
-from jaxspec.preconditioners.congruence import whitened_trace
+from jaxspec.preconditioners.congruence import unless_cancelled, whitened_trace
 from jaxspec.preconditioners.diagonal import unit_scaling
 
 # Up to this many terms stay in a CPU's cache, so a product needs no loop over the slots.
 _MOST_TERMS = 2**18
-# The probes leave an error of about √n / 100 in a well-preconditioned log det.
-_ROUNDING_PER_ROOT_ROW = 0.01
+# The entries among the rows of windows that are looked up at once.
+_MOST_ENTRIES = 2**23
+
+
+def knows_entries(A: AbstractOperator) -> bool:
+    """Whether A has `entries_at`."""
+    first = jnp.zeros(1, int)
+    return eqx.filter_eval_shape(lambda A: A.entries_at(first, first), A) is not None
 
 
 def look_up(operator: AbstractOperator, rows: Array, cols: Array) -> Array:
@@ -78,9 +84,7 @@ def _(W: SparseFactor, A: AbstractOperator) -> Array | None:
     if (values := on_pattern(A, W.source)) is None:
         return None
     terms = (jax.lax.stop_gradient(W.gram) * values).real
-    # The terms of a nearly singular matrix cancel, and their round-off would be a bias.
-    rounding = jnp.finfo(terms.dtype).eps * jnp.sum(abs(terms))
-    return jnp.where(rounding < _ROUNDING_PER_ROOT_ROW * A.shape[0] ** 0.5, terms.sum(), jnp.nan)
+    return unless_cancelled(terms.sum(), abs(terms).sum(), A.shape[0])
 
 
 class RowSparse(AbstractOperator):
@@ -119,3 +123,26 @@ class RowSparse(AbstractOperator):
             return add(zeros, self.weights, self.columns)
         slots = self.weights.T[..., None], self.columns.T[..., None]
         return jax.lax.scan(lambda total, slot: (add(total, *slot), None), zeros, slots)[0]
+
+
+@whitened_trace.register
+def _(W: RowSparse, A: AbstractOperator) -> Array | None:
+    return windowed_trace(W.weights[:, None], W.columns, A) if knows_entries(A) else None
+
+
+def windowed_trace(weights: Array, windows: Array, A: AbstractOperator) -> Array:
+    """Σ_k tr w_k A[window_k, window_k] w_kᴴ, where each w_k holds some rows of a factor."""
+
+    @jax.checkpoint
+    def part(chunk: tuple[Array, Array]) -> Array:
+        rows, window = chunk
+        entries = look_up(A, window[:, :, None], window[:, None, :])
+        return jnp.sum(matmul(rows, entries) * rows.conj()).real
+
+    count = -(-windows.size * windows.shape[1] // _MOST_ENTRIES)
+
+    def chunks(array: Array) -> Array:
+        padding = [(0, -len(array) % count)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding).reshape(count, -1, *array.shape[1:])
+
+    return jax.lax.map(part, (chunks(jax.lax.stop_gradient(weights)), chunks(windows))).sum()

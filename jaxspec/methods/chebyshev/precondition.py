@@ -17,6 +17,7 @@ from jaxspec.methods.enclosure import Prior
 from jaxspec.methods.status import Status, combined, first_failure
 from jaxspec.operators.base import AbstractOperator, Interval
 from jaxspec.operators.diagonal import Diagonal
+from jaxspec.operators.preconditioned import Preconditioned
 from jaxspec.preconditioners import Preconditioner, amplification, conditioned, whitened_trace
 from jaxspec.probes import Colored
 
@@ -85,10 +86,13 @@ def _examined(
     symmetrize: bool,
     key: Array,
 ) -> tuple:
-    B = conditioned(A, W)
+    has_trace = W and congruence is Congruence.DETERMINANT and W.factor.diagonal() is None
+    # The trace and the recurrence share one evaluation of a kernel's entries.
+    shared = Preconditioned(A, W) if has_trace and symmetrize and A.is_dense else A
+    B = conditioned(shared, W)
     staged = (B.symmetrized() if symmetrize else B).staged()
     offset = W.logdet if W and congruence is Congruence.DETERMINANT else None
-    trace = whitened_trace(W.factor, A) if W and congruence is Congruence.DETERMINANT else None
+    trace = whitened_trace(W.factor, shared) if W and has_trace else None
     is_sandwich = congruence is Congruence.SANDWICH
     parts = _sandwich(options, constant(W.factor), key) if W and is_sandwich else (None,) * 3
     inspection = inspect(constant(staged), key)
