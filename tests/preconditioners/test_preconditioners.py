@@ -5,8 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxspec as js
 from jaxspec import operators as ops
-from jaxspec.preconditioners import residual, strong, whitening
+from jaxspec.preconditioners import residual, strong, whitened_trace, whitening
 from jaxspec.preconditioners.congruence import congruence
 
 N = 192
@@ -40,7 +41,8 @@ def rough(a, b):
 def preconditioned(operator):
     factor, logdet = operator.preconditioner(KEY)
     product = congruence(factor, operator).symmetrized().staged()
-    return operator.to_dense(), factor.to_dense(), logdet, product.to_dense()
+    trace = whitened_trace(factor, operator)
+    return operator.to_dense(), factor.to_dense(), logdet, product.to_dense(), trace
 
 
 def assert_exact(factor, logdet):
@@ -73,10 +75,21 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_the_determinant_is_exact_and_the_condition_number_falls(name):
     build, limit = CASES[name]
-    matrix, factor, logdet, product = jax.device_get(preconditioned(build()))
+    matrix, factor, logdet, product, trace = jax.device_get(preconditioned(build()))
     assert_exact(factor, logdet)
     np.testing.assert_allclose(product, factor @ matrix @ factor.conj().T, atol=1e-9)
     assert np.linalg.cond(matrix) > 500 and np.linalg.cond(product) < limit
+    # Products alone do not give a diagonal, and the factor of a Kronecker product leaves no noise.
+    if name not in ("products", "kronecker"):
+        np.testing.assert_allclose(trace, np.trace(product).real)
+
+
+def test_the_probes_are_left_little_of_a_kernels_gradient():
+    matrix = np.exp(-DISTANCES) + 1e-2 * np.eye(N)
+    gradient = jax.jit(jax.grad(lambda K: js.logdet(K, key=KEY, method=js.Chebyshev())))(matrix)
+    inverse = np.linalg.inv(matrix)
+    # With no control variate, 16 probes leave more noise than there is gradient.
+    assert np.linalg.norm(gradient - inverse) < 0.4 * np.linalg.norm(inverse)
 
 
 FAMILIES = {
@@ -92,7 +105,7 @@ def test_any_finite_hermitian_matrix_gives_a_finite_factor(family):
     spike = SMOOTH - 0.5 * np.outer(np.eye(N)[7], np.eye(N)[7])
     matrices = [1e-20 * SMOOTH, 1e20 * SMOOTH, -SMOOTH, spike, G + G.T, 0 * G, 0 * G + 1]
     for matrix in matrices:
-        _, factor, logdet, _ = jax.device_get(preconditioned(FAMILIES[family](np.float32(matrix))))
+        _, factor, logdet, *_ = jax.device_get(preconditioned(FAMILIES[family](np.float32(matrix))))
         assert factor.dtype == np.float32
         assert_exact(factor, logdet)
 
