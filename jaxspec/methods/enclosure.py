@@ -249,7 +249,9 @@ def _coarsened(certified: Interval, hull: Interval, domain: Interval) -> Interva
 
 
 def _loosened(interval: Interval, domain: Interval) -> Interval:
-    room = 0.02 * (interval.upper - interval.lower)
+    # A well-preconditioned spectrum is narrow, and drifts by a share of its distance from 0.
+    clear = jnp.nan_to_num(interval.lower - domain.lower, posinf=0)
+    room = jnp.maximum(0.02 * (interval.upper - interval.lower), 0.1 * clear)
     return Interval(
         interval.lower - jnp.minimum(room, 0.15 * (interval.lower - domain.lower)),
         interval.upper + jnp.minimum(room, 0.15 * (domain.upper - interval.upper)),

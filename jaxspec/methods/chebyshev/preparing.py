@@ -52,13 +52,11 @@ def _best(options: Options, f: SpectralFunction, A: AbstractOperator, key: Array
     """The set-up of the usual preconditioner, or of a costlier one that does better."""
     rows, W, stronger = A.shape[0], None, None
     colors = options.probes.coloring(A.fitted_colors, rows)
-    if f.congruence and options.may_precondition and (W := multilevel_for_many_calls(A)):
+    may_try = f.congruence and options.may_precondition and not is_traced(options, f, key)
+    if may_try and (W := multilevel_for_many_calls(A)):
         stronger = _trial(options, f, A, key, colors, W)
-        if (
-            not is_traced(stronger)
-            and stronger[0].ok
-            and (amplification(W.factor) or 0) > _NO_CONTEST
-        ):
+        condition = amplification(W.factor) or 0
+        if stronger[0].ok and condition > _NO_CONTEST:
             return stronger[1]
     result, setup = _trial(options, f, A, key, colors, None)
     if is_traced(result) or setup.preconditioner is None:
