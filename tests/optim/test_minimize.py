@@ -168,7 +168,7 @@ def test_progress_bar(capsys):
     traces = []
 
     def loss(x, key):
-        traces.append(x)
+        traces.append(x.shape)
         return exact(x)
 
     for _ in range(2):
