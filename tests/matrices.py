@@ -84,13 +84,13 @@ def with_shift_gradient(f, operator, keys, method=js.Chebyshev()):  # noqa: B008
     return jax.vmap(one)(keys)
 
 
-def assert_right(matrix, value, slope=None, f=js.functions.log, condition=1.0, **options):
+def assert_right(matrix, value, slope=None, f=js.functions.log, condition=1.0, draws=24, **options):
     """The error bars cover `value`, and the shift gradient is `slope` in the mean."""
     operator = js.as_operator(matrix)
-    result, gradients = with_shift_gradient(f, operator, keys(24), **options)
+    result, gradients = with_shift_gradient(f, operator, keys(draws), **options)
     assert result.value.dtype == operator.real_dtype
     # With eight degrees of freedom, one estimate in 250 lies beyond four standard errors.
-    assert covers(result, value).sum() >= 23, (result, value, result.status)
+    assert covers(result, value).mean() >= 23 / 24, (result, value, result.status)
     if slope is not None:
         relative = max(1e-3, condition * np.finfo(operator.dtype).eps / 4)
         assert agrees(gradients, slope, relative * abs(slope)), (gradients, slope)

@@ -84,8 +84,11 @@ def averages(measures: Sequence[AbstractMeasure], scales: Array) -> tuple[Averag
 
 
 def _error(estimate: Estimate) -> Array:
-    """The standard error, widened so that 1.96 of them make a 95% interval, as Student's t does."""
-    return estimate.half_width() / 1.96
+    """The standard error, widened so that 1.96 of them make a 95% interval, as Student's t does.
+
+    The few degrees of freedom of skewed samples have been allowed for already.
+    """
+    return jnp.minimum(estimate.half_width() / 1.96, 1.2 * estimate.stderr)
 
 
 def _origin(measure: AbstractMeasure, scale: Array) -> Array:

@@ -257,9 +257,10 @@ def test_prepared_method_survives_any_drift(f, exact):
     for matrix in (start, 100 * start, start / 100, start - 0.099 * scipy.sparse.eye_array(576)):
         values = eigenvalues(matrix)
         slope = np.sum(f.derivative(values))
-        assert_right(matrix, exact(values).sum(), slope, f, method=method)
+        # One eigenvalue carries the last gradient, whose draws are skewed.
+        assert_right(matrix, exact(values).sum(), slope, f, draws=96, method=method)
     indefinite = js.as_operator(start - 0.101 * scipy.sparse.eye_array(576))
-    result, gradients = with_shift_gradient(f, indefinite, keys(24), method=method)
+    result, gradients = with_shift_gradient(f, indefinite, keys(96), method=method)
     assert np.all(result.status == js.Status.not_positive)
     assert np.isnan(gradients).all()
 

@@ -153,7 +153,7 @@ def test_absurd_sizes_are_refused_with_the_limit():
 
 
 def test_an_ill_conditioned_matrix_is_not_called_singular():
-    with pytest.raises(js.Refusal, match="ill-conditioned.*Exact.*max_degree") as refusal:
+    with pytest.raises(js.Refusal, match=r"ill-conditioned.*Exact.*max_degree") as refusal:
         estimator.trace_inverse(with_spectrum(np.geomspace(1e-9, 1, 400)), key=KEY)
     assert "singular" not in str(refusal.value)
 

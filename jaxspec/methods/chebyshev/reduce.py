@@ -17,6 +17,8 @@ from jaxspec.probes import Colored
 
 # This many repeats of a color all agree on the signs of a pair of rows once in 64 calls.
 _REPEATS_THAT_SEE_A_PAIR = 7
+# Widened by this, the intervals from sixteen squares of Gaussians cover 95%.
+_SKEW = 1.5
 
 
 class Reduction(NamedTuple):
@@ -53,7 +55,9 @@ def reduce(
     noise: dict[str, Any] = {}
     if (scheme := samples.scheme) is not None:
         scatter, freedom = scheme.standard_error(residuals[: scheme.size])
-        unseen = _unseen(_largest_entry(fixed, samples, scheme, beta, residuals), scheme, scatter)
+        unseen = _unseen(
+            _largest_entry(fixed, samples, scheme, beta, residuals), samples, scheme, scatter
+        )
         freedom = jnp.where(scatter > 0, freedom, CERTAIN)
         noise = {"scatter": jnp.hypot(scatter, disagreement), "freedom": freedom, "unseen": unseen}
     value += correction + offset
@@ -104,21 +108,25 @@ def _average(sums: Array, samples: Samples, beta: Array) -> tuple[Array, Array, 
         return value, lax.stop_gradient(sums), zero
     low, means = samples.moments[:3], samples.controls[0]
     misses = _by_repeat(low, scheme) + (low[:, scheme.size :].sum(axis=1) - means)[:, None]
+    value -= jnp.sum(beta * misses) / scheme.repeats
     common = beta.mean(axis=1, keepdims=True)
-    parts = sums - jnp.sum(common * low, axis=0), jnp.sum((beta - common) * misses) / scheme.repeats
-    return value - jnp.sum(beta * misses) / scheme.repeats, *lax.stop_gradient(parts)
+    residuals, spread = sums - jnp.sum(common * low, axis=0), jnp.sum((beta - common) * misses, 0)
+    if scheme.count == 1:
+        # Each probe is a whole repeat, and can be judged by the β that it did not help to fit.
+        return value, lax.stop_gradient(residuals.at[: scheme.size].subtract(spread)), zero
+    return value, *lax.stop_gradient((residuals, spread.sum() / scheme.repeats))
 
 
-def _unseen(entry: Array, scheme: Colored, scatter: Array) -> Array:
+def _unseen(entry: Array, samples: Samples, scheme: Colored, scatter: Array) -> Array:
     """The least standard error that the probes can vouch for, given a bound on one `entry`.
 
     If one pair of rows of one color carries the noise, few repeats often agree on it, and are then
-    off by twice their entry. If one eigenvalue carries it, the samples are skewed, and most sets
-    of them understate it, though seldom by more than a third.
+    off by twice their entry. If a few eigenvalues carry it, as do those that deflation just missed,
+    the samples are skewed, and most sets of them understate it.
     """
-    if scheme.repeats < _REPEATS_THAT_SEE_A_PAIR:
-        return entry
-    return jnp.minimum(2 * entry * (2 / scheme.size) ** 0.5, 1.5 * scatter)
+    skewed = jnp.where(samples.is_deflating, jnp.inf, 2 * entry * (2 / scheme.size) ** 0.5)
+    skewed = jnp.minimum(skewed, _SKEW * scatter)
+    return jnp.maximum(entry, skewed) if scheme.repeats < _REPEATS_THAT_SEE_A_PAIR else skewed
 
 
 def _largest_entry(
@@ -134,7 +142,7 @@ def _largest_entry(
     if len(residuals) == scheme.size:
         return entry
     last = abs(residuals[scheme.size :][-4:]).mean()
-    return jnp.where(samples.is_deflating, jnp.minimum(entry, last), entry)
+    return jnp.where(samples.is_deflating, jnp.minimum(entry, last / 2), entry)
 
 
 def _truncation(
