@@ -51,7 +51,7 @@ def report(path: str, function: str, rtol: float | None, method: str, key: Array
     """Print the estimate for one file."""
     label, f = FUNCTIONS[function]
     result = js.estimate(f, matrix_market.read(path), key=key, rtol=rtol, method=METHODS[method])
-    if np.isfinite(result.value):
+    if np.isfinite(float(result.value)):
         print(f"{label} = {describe(result)}")
     if not result.ok:
         raise js.Refusal(js.Status[result.status])

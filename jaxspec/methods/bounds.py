@@ -142,7 +142,8 @@ def _judge(
     # Telling a singular matrix from an ill-conditioned one takes all the digits of float64.
     rounds = jnp.where(abs(earlier.lower) < 1e-4 * earlier.upper, _FINE_ROUNDS, _ROUNDS)
     rounds = rounds if scale.dtype == np.float64 else _ROUNDS
-    each = jax.vmap(_ends, (0, 0, None, None, None))(*tridiagonals, steps, needed, rounds)
+    diagonals, couplings = tridiagonals
+    each = jax.vmap(_ends, (0, 0, None, None, None))(diagonals, couplings, steps, needed, rounds)
     ends = scale * each.max(axis=0)
     # Breakdowns leave entries of ε² in place of zeros.
     ends = jnp.where(abs(ends) < 8 * jnp.finfo(ends.dtype).eps ** 2 * scale, 0, ends)

@@ -78,7 +78,7 @@ def solve(system: System, block: Array, target: Target, throw: bool) -> tuple[Ar
         cause = Status.where(status == Status.bad_vector, Status.ok, status)
         return parts(raising(whole(solution), cause)) if throw else solution, status
 
-    solution, status = lax.custom_linear_solve(
+    solution, status = lax.custom_linear_solve(  # pyright: ignore[reportGeneralTypeIssues]
         lambda x: parts(system.operator.matmat(whole(x))),
         parts(block),
         forward,

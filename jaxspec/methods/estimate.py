@@ -89,7 +89,7 @@ class Estimate(eqx.Module):
     def __repr__(self) -> str:
         if is_traced(self.value) or np.ndim(self.value):
             return f"Estimate(value={self.value}, stderr={self.stderr}, {self.method})"
-        if np.isnan(self.value):
+        if np.isnan(float(self.value)):
             return f"Estimate(refused: {Status[self.status]})"
         cost = f", degree {self.degree}, {self.probes} probes, {self.matvecs} products"
         return (

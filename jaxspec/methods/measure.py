@@ -43,7 +43,8 @@ class AbstractMeasure(eqx.Module):
 
     def count_range(self, lower: Array, upper: Array) -> tuple[Array, Array]:
         """Bounds on the true mass in each interval, whatever the blur and the noise."""
-        return (self.between(lower, upper),) * 2
+        mass = self.between(lower, upper)
+        return mass, mass
 
     def count_is_blurred(self, lower: Array, upper: Array) -> Array:
         """For each interval, whether `between` depends on eigenvalues too near an end to place."""

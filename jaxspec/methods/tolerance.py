@@ -58,7 +58,7 @@ class _Pool(NamedTuple):
 
     estimate: Estimate
     deviation: Array
-    count: Array
+    count: Array  # pyright: ignore[reportIncompatibleMethodOverride]
     key: Array
     unfinished: Array
 

@@ -48,7 +48,7 @@ def as_tolerance(
     """The checked tolerance, if one was given."""
     if rtol is None and atol is None:
         return None
-    limits = [0.0 if limit is None else limit for limit in (rtol, atol)]
+    limits: list[Any] = [0.0 if limit is None else limit for limit in (rtol, atol)]
     if any(not is_traced(limit) and not np.greater_equal(limit, 0) for limit in limits):
         raise ValueError(f"A tolerance cannot be negative or NaN: rtol={rtol}, atol={atol}.")
     if not is_traced(max_probes):

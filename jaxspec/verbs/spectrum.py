@@ -100,7 +100,9 @@ class Spectrum(eqx.Module):
         By default x is 1,024 even steps across the spectrum, and the density has Jackson's
         damping. With `width`, no less than `resolution`, it is Σ N(x; λ_i, width²) / n instead.
         """
-        if width is not None and (np.ndim(width) or not (is_traced(width) or np.greater(width, 0))):
+        if width is not None and (
+            np.ndim(width) or not (is_traced(width) or np.asarray(width) > 0)
+        ):
             raise ValueError(f"`width` is one positive number, not {width}.")
         grid, width = (None if x is None else self._real(x) for x in (grid, width))
         points, density, status = _density(self.measure, grid, width)
@@ -108,7 +110,7 @@ class Spectrum(eqx.Module):
 
     def _ends(self, lower: ArrayLike | None, upper: ArrayLike | None) -> tuple[Array, Array]:
         lower, upper = -np.inf if lower is None else lower, np.inf if upper is None else upper
-        if not is_traced(lower, upper) and not np.all(np.less_equal(lower, upper)):
+        if not is_traced(lower, upper) and not np.all(np.asarray(lower) <= np.asarray(upper)):
             raise ValueError(f"A count needs lower ≤ upper, not {lower} and {upper}.")
         return self._real(lower), self._real(upper)
 

@@ -256,7 +256,7 @@ def _trace(
 def _singular_sum(
     f: SpectralFunction, X: Any, smoothing: ArrayLike, key: Key, method: AbstractMethod, throw: bool
 ) -> Estimate:
-    if np.ndim(smoothing) or not (is_traced(smoothing) or np.greater_equal(smoothing, 0)):
+    if np.ndim(smoothing) or not (is_traced(smoothing) or np.asarray(smoothing) >= 0):
         raise ValueError(f"`smoothing` is one number, and cannot be negative, not {smoothing}.")
     X, (method, key) = as_operator(X), method_and_key(method, key)
     X = X if X.shape[0] >= X.shape[1] else X.H

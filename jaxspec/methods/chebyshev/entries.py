@@ -221,7 +221,7 @@ def _entries(
     lost = floor.max() > jnp.maximum(1e-2 * scale, scatter.max())
     # A⁻¹ = D (D A D)⁻¹ D.
     weights = 1 if system.scaling is None else system.scaling[i] * system.scaling[j]
-    steps = images.polynomial.degree * images.polynomial.factors
+    steps = images.polynomial.degree * images.polynomial.factors  # pyright: ignore
     products = steps * (probes.scheme.size + probes.is_deflating * probes.deflated)
     return Estimate.of(
         "chebyshev",

@@ -96,8 +96,8 @@ class Chebyshev(Options, AbstractMethod):
         that can happen inside `scan`. A stale set-up costs time or variance, never correctness.
         """
         A, key = constant(as_square(A)), as_key(key)
-        f = constant(as_function(f, A.real_dtype))
-        return self.replace(setup=prepared(self, f, A, key)) if A.shape[0] else self
+        function = constant(as_function(f, A.real_dtype))
+        return self.replace(setup=prepared(self, function, A, key)) if A.shape[0] else self
 
     def trace(
         self, f: SpectralFunction, A: AbstractOperator, key: Key, tolerance: Tolerance | None = None

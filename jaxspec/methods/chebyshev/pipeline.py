@@ -109,7 +109,8 @@ def set_up(
     """
     system = precondition(options, f, A, W, keys.inspection, trusting)
     prior, inspection = system.prior._replace(will_drift=will_drift), system.inspection
-    enclosure = enclose(*constant((f, system.staged)), prior, inspection, options.size, keys.search)
+    fixed: tuple[SpectralFunction, Any] = constant((f, system.staged))
+    enclosure = enclose(*fixed, prior, inspection, options.size, keys.search)
     return system, expanded(f, enclosure, inspection, options.degree, options.size, keys.degree)
 
 

@@ -128,7 +128,7 @@ def _reduced(
     """The estimate with its cost, and the degree and β to store."""
     result, beta, _ = reduce(expansion, samples, offset, stored_beta)
     steps, columns = result.degree // 2, samples.moments.shape[1] - result.probes
-    if root is not None:
+    if root is not None and squaring is not None:
         steps += root.degree
         # Moving each eigenvalue by a rounding of the largest changes exp by that share.
         moved = 4 * squaring * constant(expansion.movement(samples.rows) * abs(result.value))

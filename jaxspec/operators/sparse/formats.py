@@ -45,8 +45,8 @@ def read(matrix: Any) -> tuple[ArrayLike, Pattern]:
         csr.sum_duplicates()
     pattern = Pattern.of(csr.shape, csr.indptr, csr.indices[: csr.nnz])
     # On a CPU, JAX may adopt a NumPy buffer, which the caller is free to change later.
-    pattern.seen = csr.data[: csr.nnz].copy()
-    return pattern.seen, pattern
+    pattern.seen = values = csr.data[: csr.nnz].copy()
+    return values, pattern
 
 
 @read.register(tuple)
