@@ -56,9 +56,13 @@ def factored_logdet(matrix: Any) -> float:
 
 
 def draws(fn: Callable[..., Any], *args: Any, count: int) -> tuple[list[Any], float]:
-    """The results for `count` keys, and the median seconds of one."""
-    runs = [timed(fn, *args, key) for key in jax.random.split(KEY, count)]
-    return [run[0] for run in runs], statistics.median(run[1] for run in runs)
+    """The results for `count` keys, or as few as four if they are slow, and the seconds of one."""
+    runs = []
+    for key in jax.random.split(KEY, count):
+        runs.append(timed(fn, *args, key))
+        if len(runs) >= 4 and sum(run[1] for run in runs[1:]) > 3:
+            break
+    return [run[0] for run in runs], statistics.median(run[1] for run in runs[1:])
 
 
 def value(name: str) -> dict[str, float]:

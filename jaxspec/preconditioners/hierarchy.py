@@ -118,7 +118,7 @@ def _planned(A: Any, source: Pattern, steps: list, width: int) -> Hierarchy | No
         P = scipy.sparse.diags_array(1.0 * is_fine) @ _compact(P) + identity[:, kept]
         R = _compact(P.T)
         reach = _compact(abs(R) @ (pattern.to_scipy(np.ones(pattern.size)) @ abs(P)))
-        work += np.diff(reach.indptr).max() * pattern.size
+        work += int(np.diff(reach.indptr).max()) * pattern.size
         if work > _MOST_WORK * source.size or not np.isfinite(R.data).all():
             return None
         coarse = Pattern.of(reach.shape, reach.indptr, reach.indices)
