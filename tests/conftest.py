@@ -30,8 +30,3 @@ def optimized():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
-
-
-def pytest_collection_finish():
-    """The collector, which the leak check calls often, then passes over all that was imported."""
-    gc.freeze()
