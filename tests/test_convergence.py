@@ -48,7 +48,7 @@ def squared_errors(law):
     return np.mean([run(key) for key in keys(8)], axis=0)[[99, 999, 9999]]
 
 
-def test_sgd_error_falls_as_one_over_t_and_a_fixed_degree_stalls():
+def test_sgd_error_falls_as_one_over_t_and_a_fixed_degree_stalls(optimized):
     unbiased, fixed = squared_errors(Optimal(3)), squared_errors(Fixed(3))
     assert -1.3 < np.log10(unbiased[2] / unbiased[0]) / 2 < -0.7
     assert fixed[2] > 0.7 * fixed[1]
@@ -66,7 +66,7 @@ def test_svrg_converges_linearly_to_round_off():
     assert errors[-1] < 1e-13
 
 
-def fit_shift(matrix, best, optimizer, steps, **options):
+def fit_shift(matrix, best, optimizer, steps):
     """Minimize c s − log det(A + s I), with c set by sparse LU so that `best` is the optimum."""
     operator, identity = js.as_operator(matrix), scipy.sparse.eye_array(matrix.shape[0])
     factor = scipy.sparse.linalg.splu(scipy.sparse.csc_array(matrix + best * identity))
@@ -77,17 +77,16 @@ def fit_shift(matrix, best, optimizer, steps, **options):
         return (price * jnp.exp(theta) - logdet) / matrix.shape[0]
 
     def prepare(theta, key):
-        return js.Chebyshev(**options).prepare(
-            js.functions.log, operator.shift(jnp.exp(theta)), key=key
-        )
+        return js.Chebyshev().prepare(js.functions.log, operator.shift(jnp.exp(theta)), key=key)
 
     start = jnp.log(3.0 * best)
     return np.exp(js.minimize(loss, start, optimizer, key=KEY, steps=steps, prepare=prepare).params)
 
 
 def test_lbfgs_with_a_prepared_method():
-    found = fit_shift(grid_laplacian(24), 0.5, optax.lbfgs(), 12, precondition=False, deflate=0)
-    np.testing.assert_allclose(found, 0.5, rtol=0.02)
+    np.testing.assert_allclose(
+        fit_shift(grid_laplacian(24), 0.5, optax.lbfgs(), 12), 0.5, rtol=0.02
+    )
 
 
 @needs_data
