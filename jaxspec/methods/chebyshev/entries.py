@@ -184,6 +184,7 @@ def _entries(
     system: System, expansion: Expansion, probes: Probes, images: _Images, places: Places
 ) -> Estimate:
     (i, j), U = places or (slice(None), slice(None)), system.factor
+    probes = system.recolored(probes)
     if U is not None and system.scaling is not None and system.dominant is not None:
         basis = deflation.orthonormal(U.matmat(system.scaling[:, None] * system.dominant))
         probes = probes._replace(basis=Basis(basis, jnp.asarray(True)))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxspec import preconditioners
@@ -12,6 +13,7 @@ from jaxspec._jax.derivatives import constant
 from jaxspec._jax.staging import stage
 from jaxspec.functions import Congruence, SpectralFunction
 from jaxspec.methods.chebyshev.options import Options
+from jaxspec.methods.chebyshev.probe import Probes
 from jaxspec.methods.checks import Inspection, at_round_off, inspect
 from jaxspec.methods.enclosure import Prior
 from jaxspec.methods.status import Status, combined, first_failure
@@ -46,6 +48,16 @@ class System(NamedTuple):
     """With a `factor`, about the leading eigenvectors of f(A), of which B shows nothing."""
     trace: Array | None
     """tr B, where a general W hides B's diagonal."""
+    is_multilevel: Array | None
+
+    def recolored(self, probes: Probes) -> Probes:
+        """The probes for B. A grid's colors repeat with its coarse rows, and would gather them."""
+        scheme = probes.scheme
+        if self.is_multilevel is None or scheme.colors is None:
+            return probes
+        shuffled = np.random.default_rng(0).integers(scheme.count, size=probes.rows, dtype=np.int32)
+        colors = jnp.where(self.is_multilevel, shuffled, scheme.colors)
+        return probes._replace(scheme=Colored(colors, scheme.repeats, scheme.count))
 
 
 def preconditioner(
@@ -96,9 +108,11 @@ def _examined(
     is_sandwich = congruence is Congruence.SANDWICH
     parts = _sandwich(options, constant(W.factor), key) if W and is_sandwich else (None,) * 3
     inspection = inspect(constant(staged), key)
+    is_multilevel = None
     if W and (gain := amplification(W.factor)) is not None:
-        inspection = _amplified(inspection, gain)
-    return staged, inspection, _prior(*constant((options, A, W))), offset, *parts, trace
+        inspection, is_multilevel = _amplified(inspection, gain), gain > 0
+    prior = _prior(*constant((options, A, W)))
+    return staged, inspection, prior, offset, *parts, trace, is_multilevel
 
 
 def _sandwich(options: Options, W: AbstractOperator, key: Array) -> tuple:

@@ -59,6 +59,7 @@ def sample(
     observable: AbstractOperator | None = None,
 ) -> Samples:
     """Run every block of columns, after any `root`. The first settles the degree for all."""
+    probes = system.recolored(probes) if system.factor is None else probes
     mapped, scheme, scaling = expansion.mapped(system), probes.scheme, system.scaling
     measure: Any = moments if axis is None else functools.partial(spread, axis, moments)
     if system.factor is not None:
