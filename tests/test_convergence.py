@@ -66,7 +66,7 @@ def test_svrg_converges_linearly_to_round_off():
     assert errors[-1] < 1e-13
 
 
-def fit_shift(matrix, best, optimizer, steps):
+def fit_shift(matrix, best, optimizer, steps, **options):
     """Minimize c s − log det(A + s I), with c set by sparse LU so that `best` is the optimum."""
     operator, identity = js.as_operator(matrix), scipy.sparse.eye_array(matrix.shape[0])
     factor = scipy.sparse.linalg.splu(scipy.sparse.csc_array(matrix + best * identity))
@@ -77,16 +77,18 @@ def fit_shift(matrix, best, optimizer, steps):
         return (price * jnp.exp(theta) - logdet) / matrix.shape[0]
 
     def prepare(theta, key):
-        return js.Chebyshev().prepare(js.functions.log, operator.shift(jnp.exp(theta)), key=key)
+        return js.Chebyshev(**options).prepare(
+            js.functions.log, operator.shift(jnp.exp(theta)), key=key
+        )
 
     start = jnp.log(3.0 * best)
     return np.exp(js.minimize(loss, start, optimizer, key=KEY, steps=steps, prepare=prepare).params)
 
 
 def test_lbfgs_with_a_prepared_method():
-    np.testing.assert_allclose(
-        fit_shift(grid_laplacian(24), 0.5, optax.lbfgs(), 12), 0.5, rtol=0.02
-    )
+    # The last iterate scatters by 1.4% with 16 probes, and so by about 0.5% with 128.
+    found = fit_shift(grid_laplacian(24), 0.5, optax.lbfgs(), 12, probes=128)
+    np.testing.assert_allclose(found, 0.5, rtol=0.02)
 
 
 @needs_data
