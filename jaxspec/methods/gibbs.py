@@ -61,10 +61,10 @@ def averages(measures: Sequence[AbstractMeasure], scales: Array) -> tuple[Averag
         total = jax.tree.map(lambda leaf: leaf[0], both)
         z, offset = total.value, both.value[1] / total.value
         deviation = lines[1] - offset * lines[0]
-        spreads = _error(sums(plain, jnp.stack([deviation, lines[0] - scale * deviation])))
+        spreads = sums(plain, jnp.stack([deviation, lines[0] - scale * deviation])).stderr
         means = [_sum(each, scale, origin, lines[0]).value / z for each in weighted]
         scatter = [
-            _error(_sum(each.minus(mean, plain), scale, origin, lines[0]))
+            _sum(each.minus(mean, plain), scale, origin, lines[0]).stderr
             for each, mean in zip(weighted, means, strict=True)
         ]
         values = Averages(
@@ -73,7 +73,7 @@ def averages(measures: Sequence[AbstractMeasure], scales: Array) -> tuple[Averag
             jnp.log(z) - scale * offset,
             jnp.array(means, z.dtype),
         )
-        errors = Averages(_error(total), spreads[0], spreads[1], jnp.array(scatter, z.dtype))
+        errors = Averages(total.stderr, spreads[0], spreads[1], jnp.array(scatter, z.dtype))
         status = _logarithm_status(total)
         errors = constant(jax.tree.map(lambda error: error / z, errors))
         return *jax.tree.map(lambda x: poisoned(x, status), (values, errors)), status
@@ -81,14 +81,6 @@ def averages(measures: Sequence[AbstractMeasure], scales: Array) -> tuple[Averag
     *results, statuses = jax.vmap(one)(scales.ravel())
     values, errors = jax.tree.map(lambda x: x.reshape(scales.shape + x.shape[1:]), results)
     return values, errors, _first(statuses)
-
-
-def _error(estimate: Estimate) -> Array:
-    """The standard error, widened so that 1.96 of them make a 95% interval, as Student's t does.
-
-    The few degrees of freedom of skewed samples have been allowed for already.
-    """
-    return jnp.minimum(estimate.half_width() / 1.96, 1.2 * estimate.stderr)
 
 
 def _origin(measure: AbstractMeasure, scale: Array) -> Array:

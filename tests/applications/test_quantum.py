@@ -53,11 +53,12 @@ def test_thermal_quantities_lie_within_their_errors():
         found = quantum.thermal(H, betas, key=key, observables=strings[:1], method=js.Chebyshev())
         return np.hstack([np.ravel(x) for x in found]).reshape(2, -1)
 
-    found, stderr = np.stack([draw(key) for key in jax.random.split(KEY, 40)], axis=1)
+    found, stderr = np.stack([draw(key) for key in jax.random.split(KEY, 300)], axis=1)
     assert stderr.max() < 0.1
     ratios = np.sqrt(np.mean((found - exact) ** 2, axis=0) / np.mean(stderr**2, axis=0))
-    # A standard deviation from 40 draws is itself uncertain by 11%.
+    # Error bars after deflation are widened by half, for skewed samples, so ratios are near 2/3.
     assert np.all(abs(ratios - 1) < 0.45)
+    assert np.mean(abs(found - exact) < 1.96 * stderr, axis=0).min() >= 0.92
 
 
 def test_max_entropy_recovers_a_state_from_its_frequencies():

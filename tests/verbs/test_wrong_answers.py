@@ -164,3 +164,11 @@ def test_no_advice_changes_the_answer_of_a_matrix_that_is_not_hermitian():
         js.logdet(matrix)
     assert "A.T" not in str(refusal.value)
     np.testing.assert_allclose(js.logdet(js.operators.Gram(matrix)) / 2, np.log(1.81))
+
+
+def test_the_noise_of_a_named_law_is_not_taken_for_round_off():
+    spectrum = np.linspace(0.2, 3, 60)
+    method = js.Chebyshev(js.probes.Rademacher(4), js.degree.Optimal(3), (0.1, 3.5), max_degree=128)
+    A = js.as_operator(np.diag(spectrum))
+    draws = jax.vmap(lambda key: js.spectral_sum(log, A, key=key, method=method))(keys(400))
+    assert abs(draws.mean() - np.log(spectrum).sum()) < 4 * draws.std() / 400**0.5

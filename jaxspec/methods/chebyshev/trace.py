@@ -126,7 +126,10 @@ def _reduced(
     squaring: Array | None,
 ) -> tuple[Estimate, Array, Array]:
     """The estimate with its cost, and the degree and β to store."""
-    result, beta, _ = reduce(expansion, samples, offset, stored_beta)
+    result, beta, cut = reduce(expansion, samples, offset, stored_beta)
+    if not expansion.truncation.is_adaptive:
+        # What a named law cuts off is noise that the caller asked for, and no cause to refuse.
+        result = result.replace(scatter=jnp.hypot(result.scatter, cut))
     steps, columns = result.degree // 2, samples.moments.shape[1] - result.probes
     if root is not None and squaring is not None:
         steps += root.degree
