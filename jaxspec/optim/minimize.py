@@ -74,7 +74,7 @@ def minimize(
         prepare_every: the number of steps between calls of `prepare`.
         progress: whether to show a bar. Without one, the loop itself never calls the host.
         state: the `state` of an earlier fit. With its `params` and the same `key`, the run goes on
-            as if it had not stopped.
+            as if it had not stopped. If its `prepared` is None, that is made afresh.
         throw: whether to stop and raise at the first loss or parameter that is not finite.
             Otherwise every step is taken, and `Fit.ok` tells.
 
@@ -98,10 +98,8 @@ def minimize(
     if state is None:
         start = jnp.zeros((), jnp.int32)
         state = FitState(start, optimizer.init(moving), problem.first_prepared(point))
-    elif prepare is not None and state.prepared is None:
-        raise ValueError(
-            "`state` comes from a run without `prepare`, so it cannot resume this one."
-        )
+    elif state.prepared is None:
+        state = state._replace(prepared=problem.first_prepared(point, resumed_at=state.step))
     wrappers.require_compatible(moving, state.optimizer)
 
     static = ByValue(wrappers.with_keywords(optimizer))

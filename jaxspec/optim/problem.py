@@ -63,12 +63,14 @@ class Problem(eqx.Module):
         assert self.prepare is not None
         return self.prepare(eqx.combine(params, self.fixed), self.keys(step)[1], **previous)
 
-    def first_prepared(self, params: Any) -> Any:
+    def first_prepared(self, params: Any, resumed_at: Array | None = None) -> Any:
         if self.prepare is None:
             return None
         if self.previous is not None:
             required = self.previous.default is inspect.Parameter.empty
             return self.call_prepare(params, 0, **({"previous": None} if required else {}))
+        if resumed_at is not None:
+            return _traced_prepare(self, params, resumed_at)
         # Step 0 fills these zeros. So every result has the structure of a traced call, which an
         # eager one may not, and `prepare` is compiled once.
         shapes = eqx.filter_eval_shape(_traced_prepare, self, params, jnp.zeros((), jnp.int32))

@@ -75,3 +75,30 @@ def test_a_posterior_of_format_1_opens_and_is_saved_whole(tmp_path):
     assert eqx.tree_equal(gp.load(tmp_path / "again", kernel), posterior)
     with pytest.raises(ValueError, match=r"has the form.*nu=2\.5"):
         gp.load(path, gp.Matern(1.5) + 1)
+
+
+def prepared_run(params, steps, state=None):
+    K = js.as_operator(np.exp(-abs(np.subtract.outer(*2 * [np.linspace(0, 10, 60)]))))
+    method = js.Chebyshev().prepare(js.functions.log, K.shift(1.0), key=jax.random.key(0))
+
+    def prepare(shift, key):
+        return method.prepare(js.functions.log, K.shift(shift), key=key)
+
+    def loss(shift, key, prepared):
+        return 20 * shift - js.logdet(K.shift(shift), key=key, method=prepared)
+
+    options = dict(key=jax.random.key(1), state=state, prepare=prepare, prepare_every=20)
+    return js.minimize(loss, params, optax.adam(0.05), steps=steps, **options)
+
+
+def test_a_run_with_a_prepared_method_resumes_with_fresh_set_up():
+    leaves = np.load(STORED / "prepared-run-0.3.0.npz")
+    blank = js.optim.FitState(0, optax.adam(0.05).init(jnp.ones(())), prepared=None)
+    params, state = jax.tree.map_with_path(
+        lambda path, _: jnp.asarray(leaves[jax.tree_util.keystr(path)]), (1.0, blank)
+    )
+    assert len(jax.tree.leaves((params, state))) == sum(".prepared" not in name for name in leaves)
+    fit = prepared_run(params, 170, state)
+    assert fit.state.step == 200
+    # The root of tr (K + shift)⁻¹ = 20.
+    assert abs(fit.params - 2.499) < 0.05
