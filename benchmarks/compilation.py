@@ -33,7 +33,7 @@ def matfree(matrix: Any) -> tuple[Callable[..., Any], tuple]:
     from benchmarks import peers  # It imports PyTorch, which the other processes can do without.
 
     function, arguments = peers.matfree_function(matrix, "log", STEPS)
-    return jax.jit(lambda *args: function(*args)[0]), arguments
+    return lambda *args: function(*args)[0], arguments
 
 
 def seconds(library: str, setting: str) -> float:
@@ -46,11 +46,12 @@ def seconds(library: str, setting: str) -> float:
     function, arguments = problem(matrix)
     if setting.endswith("gradient"):
         return timed(lambda: jax.jit(jax.grad(function)).lower(*arguments, key).compile())[1]
-    first = timed(function, *arguments, key)[1]
+    call = jax.jit if library == "matfree" else lambda function: function  # Ours compiles itself.
+    first = timed(call(function), *arguments, key)[1]
     if setting != "further shape":
         return first
     function, arguments = problem(problems.grid(301, 2, 0.01).matrix)
-    return timed(function, *arguments, key)[1]
+    return timed(call(function), *arguments, key)[1]
 
 
 def row(setting: str) -> list[Any]:

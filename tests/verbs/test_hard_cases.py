@@ -58,7 +58,7 @@ def test_trace_of_inverse_is_right(name):
     values = eigenvalues(POSITIVE[name])
     result = assert_right(POSITIVE[name], (1 / values).sum(), -(values**-2.0).sum(), inverse)
     # Plain probes would leave a third of the outlier's 1,000 as noise.
-    assert np.max(result.stderr) < 3
+    assert np.max(result.scatter) < 3
 
 
 @pytest.mark.parametrize("rows", [1, 2, 15])
