@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
-from hypothesis import HealthCheck, event, given, settings
+from hypothesis import HealthCheck, event, example, given, settings
 from hypothesis import strategies as st
 from jax.tree_util import Partial
 from matrices import with_spectrum
@@ -65,6 +65,7 @@ def on_device(*arguments):
 @settings(
     max_examples=int(os.environ.get("JAXSPEC_DRAWS", 16)), suppress_health_check=list(HealthCheck)
 )
+@example(seed=920)  # The root of an eigenvalue that is negative by round-off.
 @given(seed=st.integers(0, 2**30))
 def test_right_or_refused(seed):
     rng = np.random.default_rng(seed)

@@ -113,6 +113,9 @@ def _first(
         expansion, series
     )
     error = own + expansion.movement(len(block)) * series.steepest
+    if not as_forms:
+        arguments = constant((mapped, polynomial, block))
+        error += cond(series.rough, lambda: _blow_up(*arguments), lambda: jnp.zeros_like(error))
     suffices = error <= (_ACCEPTED if rtol is None else rtol) * gain
     if rtol is None:
         suffices &= series.rough | (own <= _AVOIDABLE * gain)
@@ -135,7 +138,9 @@ def _second(
     epsilon = jnp.finfo(mapped.slope.dtype).eps
     offset = mapped.offset * jnp.where(abs(mapped.offset) == 2, 1, 1 - epsilon / 2)
     rounded = Mapped(mapped.operator, mapped.slope * (1 - epsilon / 2), offset)
-    twin = applied(*constant((rounded, polynomial, math.e * block)))
+    # A rough twin stops sooner, for the reason that `_blow_up` gives.
+    sooner = truncation.fixed(series, jnp.where(series.rough, sure - sure // 8, sure))
+    twin = applied(*constant((rounded, Polynomial.of(series, sooner, factors), math.e * block)))
     change = constant(twin / math.e - images)
     result, change = (inner(block, x) if as_forms else x for x in (images, change))
 
@@ -151,6 +156,19 @@ def _second(
     cause = Status.round_off if rtol is None else Status.unconverged
     status = combined(series.status, first_failure((constant(missed), cause)))
     return _scalar_if_single(result), status
+
+
+def _blow_up(mapped: Mapped, polynomial: Polynomial, block: Array) -> Array:
+    """Twice the gain of the last eighth of the terms, beyond what the interval allows them.
+
+    A rough series is long enough to blow up on an eigenvalue that round-off put just outside the
+    interval, and its last terms then hold most of the error.
+    """
+    is_late = jnp.arange(len(polynomial.coefficients)) > polynomial.degree * 7 // 8
+    late = polynomial._replace(coefficients=jnp.where(is_late, polynomial.coefficients, 0))
+    gains = _gains(applied(mapped, late, block), block)
+    excess = jnp.where(inner(block, block) > 0, gains, 0).max() - abs(late.coefficients).sum()
+    return 2 * jnp.maximum(excess, 0)
 
 
 def factors_for(expansion: Expansion, share: float) -> Array:
