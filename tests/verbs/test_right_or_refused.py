@@ -66,6 +66,7 @@ def on_device(*arguments):
     max_examples=int(os.environ.get("JAXSPEC_DRAWS", 16)), suppress_health_check=list(HealthCheck)
 )
 @example(seed=920)  # The root of an eigenvalue that is negative by round-off.
+@example(seed=1231)  # A product whose terms underflow.
 @given(seed=st.integers(0, 2**30))
 def test_right_or_refused(seed):
     rng = np.random.default_rng(seed)

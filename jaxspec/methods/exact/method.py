@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -196,7 +197,11 @@ class Exact(AbstractMethod):
             return images, _relative(errors, images)
 
         first = found.product(f, block), found.product_errors(f, block)[for_forms]
-        return *sharpened(found, f, first, read), status
+        images, error = sharpened(found, f, first, read)
+        # Each term of an entry may have underflowed to zero.
+        peak = abs(jax.lax.stop_gradient(images)).max(axis=0)
+        lost = len(block) * jnp.finfo(peak.dtype).tiny / jnp.where(peak > 0, peak, 1)
+        return images, error + lost, status
 
     def _build(self, question: Question, A: AbstractOperator) -> Any:
         memory = device_memory() if self.memory is None else self.memory
