@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -199,7 +198,7 @@ class Exact(AbstractMethod):
         first = found.product(f, block), found.product_errors(f, block)[for_forms]
         images, error = sharpened(found, f, first, read)
         # Each term of an entry may have underflowed to zero.
-        peak = abs(jax.lax.stop_gradient(images)).max(axis=0)
+        peak = abs(lax.stop_gradient(images)).max(axis=0)
         lost = len(block) * jnp.finfo(peak.dtype).tiny / jnp.where(peak > 0, peak, 1)
         return images, error + lost, status
 
